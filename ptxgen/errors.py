@@ -1,0 +1,105 @@
+"""The exceptions, and how they print."""
+
+import difflib
+import linecache
+from collections.abc import Iterable
+from typing import NamedTuple
+
+__all__ = [
+    "BuildError",
+    "DriverError",
+    "InputError",
+    "KernelFault",
+    "NoGpuError",
+    "ParseError",
+    "PtxgenError",
+    "TargetError",
+    "ToolError",
+    "UnsupportedError",
+]
+
+
+class Location(NamedTuple):
+    """A line of Python."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def quote(self, kernel: str) -> str:
+        source = linecache.getline(self.file, self.line).strip()
+        return f"{self}: in kernel '{kernel}'" + (f"\n    {source}" if source else "")
+
+
+class PtxgenError(Exception):
+    """The base of every error that ptxgen raises. `where` quotes the Python or PTX line at fault, if there is one."""
+
+    def __init__(self, message: str, where: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.where = where
+
+    def __str__(self) -> str:
+        return f"{self.where}\n{self.message}" if self.where else self.message
+
+    def render(self) -> str:
+        """The error as the command line prints it."""
+        headline = f"{type(self).__name__}: {self.message}"
+        return f"{self.where}\n{headline}" if self.where else headline
+
+
+class InputError(PtxgenError, ValueError):
+    """A name, argument or file cannot be used."""
+
+
+class ParseError(InputError):
+    """The text is not PTX."""
+
+
+class BuildError(PtxgenError):
+    """A kernel breaks a rule of PTX or of the builder."""
+
+
+class TargetError(BuildError):
+    """A kernel needs something that its target lacks."""
+
+
+class UnsupportedError(BuildError):
+    """The PTX may be valid, but the instruction table or the simulator does not cover it."""
+
+
+class KernelFault(PtxgenError):
+    """The simulator stopped a kernel that did something illegal."""
+
+
+class ToolError(PtxgenError):
+    """One of NVIDIA's tools is missing, or refused its input."""
+
+
+class NoGpuError(PtxgenError):
+    """There is no CUDA driver, or it has no GPU that ptxgen can use."""
+
+
+class DriverError(PtxgenError):
+    """A CUDA driver call failed; `status` is its `CUresult`."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def nearest(name: str, choices: Iterable[str], cutoff: float = 0.4) -> str | None:
+    folded = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(name.lower()[:200], folded, n=1, cutoff=cutoff)
+    return folded[matches[0]] if matches else None
+
+
+def unknown(kind: str, name: object, choices: Iterable[object]) -> InputError:
+    """The error for a name that is not among `choices`, with the nearest one that is."""
+    names = [str(choice) for choice in choices]
+    guess = nearest(str(name), names)
+    hint = f" Did you mean {guess!r}?" if guess else ""
+    known = f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+    return InputError(f"Unknown {kind} {name!r}.{hint}\n{known}")

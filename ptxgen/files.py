@@ -1,0 +1,56 @@
+"""Reading text as people save it, and writing files whole or not at all."""
+
+import codecs
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from ptxgen.errors import InputError
+
+MAX_TEXT_BYTES = 64 << 20
+
+
+def clean_text(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte order mark, with any line endings."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file; split it.")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return clean_text(data.decode("utf-16" if utf16 else "utf-8"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not text (see byte {error.start}); save it as UTF-8.") from None
+
+
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    """Write every file beside its destination first, so that a failure to write leaves all the old ones whole."""
+    staged: list[tuple[Path, Path]] = []
+    try:
+        for path, data in contents.items():
+            if path.exists() and not path.is_file():
+                path.write_bytes(data)  # A device or a pipe cannot be replaced; a folder fails here.
+                continue
+            final = path.resolve()  # Write through a symbolic link.
+            final.parent.mkdir(parents=True, exist_ok=True)
+            draft = final.with_name(f".{uuid.uuid4().hex}.tmp")
+            staged.append((draft, final))
+            draft.write_bytes(data)
+            if final.exists():
+                shutil.copymode(final, draft)
+        for draft, path in staged:
+            os.replace(draft, path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        for draft, _ in staged:
+            draft.unlink(missing_ok=True)

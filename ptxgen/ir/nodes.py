@@ -1,0 +1,157 @@
+"""The syntax tree. Two trees are equal if they are the same PTX, wherever their statements came from."""
+
+import math
+
+from attrs import field, frozen
+
+from ptxgen.errors import Location
+from ptxgen.isa.targets import Version
+from ptxgen.isa.types import TYPES
+
+
+@frozen
+class Float:
+    """A floating-point constant, as the bits of an f32 or an f64."""
+
+    bits: int
+    width: int
+
+
+@frozen
+class Vector:
+    items: "tuple[Operand, ...]"
+
+
+@frozen
+class Address:
+    """`[base+offset]`; tensor and texture instructions add `extra` operands inside the brackets."""
+
+    base: str | None
+    offset: int = 0
+    extra: "tuple[Operand, ...]" = ()
+
+
+@frozen
+class Offset:
+    """`name+offset`, without brackets."""
+
+    name: str
+    offset: int
+
+
+@frozen
+class Not:
+    name: str
+
+
+@frozen
+class Pair:
+    """`d|p`."""
+
+    items: tuple[str, str]
+
+
+@frozen
+class Arguments:
+    """The parenthesised lists of `call`."""
+
+    items: "tuple[Operand, ...]"
+
+
+# A string names a register, a variable or a label.
+Operand = str | int | Float | Vector | Address | Offset | Not | Pair | Arguments
+
+
+@frozen
+class Instruction:
+    spelling: str
+    operands: tuple[Operand, ...] = ()
+    guard: str | Not | None = None
+    line: int = field(default=0, eq=False)
+    """The line of the text that it was parsed from."""
+    origin: Location | None = field(default=None, eq=False)
+    """The line of Python that built it."""
+
+
+@frozen
+class Label:
+    name: str
+
+
+@frozen
+class Comment:
+    text: str
+
+
+@frozen
+class Directive:
+    """A directive that does not change what the code computes (`.pragma`, `.loc`, `.section`), kept as text."""
+
+    text: str
+
+
+@frozen
+class Variable:
+    """A register, parameter or variable. `count` is the 8 of `%r<8>`; a dimension of None is `[]`."""
+
+    space: str
+    type: str
+    name: str
+    count: int | None = None
+    dims: tuple[int | None, ...] = ()
+    align: int | None = None
+    vector: int = 1
+    linkage: str | None = None
+    attributes: tuple[str, ...] = ()
+    """What follows the type, such as `.ptr .global .align 16`."""
+    initializer: str | None = None
+
+    @property
+    def _element_bytes(self) -> int:
+        return self.vector * (TYPES[self.type].bits // 8 if self.type in TYPES else 16)
+
+    @property
+    def nbytes(self) -> int:
+        return self._element_bytes * math.prod(dim or 0 for dim in self.dims)
+
+    @property
+    def alignment(self) -> int:
+        return self.align or self._element_bytes or 1
+
+
+@frozen
+class Block:
+    """A `{ ... }` scope."""
+
+    statements: "tuple[Statement, ...]"
+
+
+Statement = Instruction | Label | Comment | Directive | Variable | Block
+
+
+@frozen
+class Function:
+    """An `.entry` or a `.func`; `body` is None for a declaration. `tuning` holds `.reqntid` and its kin."""
+
+    kind: str
+    name: str
+    params: tuple[Variable, ...]
+    body: Block | None
+    results: tuple[Variable, ...] = ()
+    tuning: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    linkage: str | None = None
+
+
+@frozen
+class Module:
+    version: Version
+    target: str
+    items: tuple[Function | Variable | Directive | Comment, ...]
+    target_options: tuple[str, ...] = ()
+    address_size: int = 64
+    header: str = field(default="", eq=False)
+    """A comment for the top of the file."""
+
+    @property
+    def entries(self) -> dict[str, Function]:
+        return {i.name: i for i in self.items if isinstance(i, Function) and i.kind == "entry" and i.body is not None}

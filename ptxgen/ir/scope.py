@@ -1,0 +1,76 @@
+"""What the names in a function mean."""
+
+from collections.abc import Iterator
+
+from attrs import frozen
+
+from ptxgen.ir import nodes
+from ptxgen.isa.types import SPECIAL_REGISTERS, TYPES, Type
+
+_COMPONENTS = ("x", "y", "z", "w", "r", "g", "b", "a")
+
+Declaration = nodes.Variable | nodes.Label | nodes.Function
+
+
+@frozen
+class Symbol:
+    """A name with its meaning. `space` is a state space, or "special", "label" or "function"."""
+
+    name: str
+    space: str
+    type: Type | None = None
+    declaration: Declaration | None = None
+
+    @property
+    def key(self) -> tuple[int, str]:
+        """Differs between the equal names of two scopes."""
+        return id(self.declaration), self.name
+
+
+class Scope:
+    def __init__(self, statements: tuple[object, ...], parent: "Scope | None" = None) -> None:
+        self._parent = parent
+        self._single: dict[str, Declaration] = {}
+        self._numbered: dict[str, nodes.Variable] = {}
+        for statement in statements:
+            if isinstance(statement, nodes.Variable) and statement.count is not None:
+                self._numbered[statement.name] = statement
+            elif isinstance(statement, Declaration):
+                self._single[statement.name] = statement
+
+    def find(self, name: str) -> Symbol | None:
+        match declaration := self._declared(name):
+            case nodes.Variable():
+                return Symbol(name, declaration.space, TYPES.get(declaration.type), declaration)
+            case nodes.Label():
+                return Symbol(name, "label", None, declaration)
+            case nodes.Function():
+                return Symbol(name, "function", None, declaration)
+        if self._parent:
+            return self._parent.find(name)
+        return Symbol(name, "special", SPECIAL_REGISTERS[name]) if name in SPECIAL_REGISTERS else None
+
+    def _declared(self, name: str) -> Declaration | None:
+        vector, _, component = name.rpartition(".")
+        if component in _COMPONENTS and vector:
+            name = vector
+        if name in self._single:
+            return self._single[name]
+        prefix = name.rstrip("0123456789")
+        variable, digits = self._numbered.get(prefix), name[len(prefix) :]
+        return variable if variable and 0 < len(digits) < 20 and int(digits) < (variable.count or 0) else None
+
+
+def walk(module: nodes.Module, function: nodes.Function) -> Iterator[tuple[nodes.Statement, Scope]]:
+    """The statements of a function in order, nested blocks flattened, each with the names that it sees."""
+
+    def visit(block: nodes.Block, parent: Scope) -> Iterator[tuple[nodes.Statement, Scope]]:
+        scope = Scope(block.statements, parent)
+        for statement in block.statements:
+            if isinstance(statement, nodes.Block):
+                yield from visit(statement, scope)
+            else:
+                yield statement, scope
+
+    if function.body:
+        yield from visit(function.body, Scope(function.params + function.results, Scope(module.items)))

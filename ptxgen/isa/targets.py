@@ -1,0 +1,106 @@
+"""The targets that ptxas lists from sm_75 on, and their limits."""
+
+from typing import ClassVar, NamedTuple
+
+from attrs import frozen
+
+from ptxgen.errors import unknown
+
+WARP_SIZE = 32
+
+Dim3 = tuple[int, int, int]
+
+
+class Version(NamedTuple):
+    """A PTX ISA version."""
+
+    major: int
+    minor: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Version":
+        major, minor = text.split(".")
+        return cls(int(major), int(minor))
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+@frozen
+class Target:
+    """A `.target`. Plain ones run on later GPUs too, `f` ones within their family, and `a` ones on one chip."""
+
+    sm: int
+    suffix: str
+    ptx: Version
+    """The lowest `.version` that knows this target."""
+    max_shared: int
+    """Static plus dynamic shared memory of one block, in bytes."""
+
+    max_threads: ClassVar[int] = 1024
+    max_block: ClassVar[Dim3] = (1024, 1024, 64)
+    max_grid: ClassVar[Dim3] = (2**31 - 1, 65535, 65535)
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.sm}{self.suffix}"
+
+    @property
+    def family(self) -> int:
+        return self.sm // 10 * 10
+
+    @property
+    def max_static_shared(self) -> int:
+        return self.max_shared if self.suffix == "a" else 48 << 10
+
+    def runs_on(self, gpu: "Target") -> bool:
+        """Whether PTX written for this target can be assembled for `gpu`."""
+        if self.suffix == "a":
+            return self == gpu
+        return gpu.sm >= self.sm and (self.suffix == "" or gpu.family == self.family)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+# Compute capability: (KiB of shared memory per block, the lowest PTX version of each suffix).
+_CHIPS = {
+    75: (64, {"": "6.3"}),
+    80: (163, {"": "7.0"}),
+    86: (99, {"": "7.1"}),
+    87: (163, {"": "7.4"}),
+    88: (99, {"": "9.0"}),
+    89: (99, {"": "7.8"}),
+    90: (227, {"": "7.8", "a": "8.0"}),
+    100: (227, {"": "8.6", "a": "8.6", "f": "8.8"}),
+    103: (227, {"": "8.8", "a": "8.8", "f": "8.8"}),
+    107: (227, {"": "9.4", "a": "9.4", "f": "9.4"}),
+    110: (227, {"": "9.0", "a": "9.0", "f": "9.0"}),
+    120: (99, {"": "8.7", "a": "8.7", "f": "8.8"}),
+    121: (99, {"": "8.8", "a": "8.8", "f": "8.8"}),
+}
+
+TARGETS = tuple(
+    Target(sm, suffix, Version.parse(ptx), shared << 10)
+    for sm, (shared, versions) in _CHIPS.items()
+    for suffix, ptx in versions.items()
+)
+_BY_NAME = {target.name: target for target in TARGETS}
+
+DEFAULT_TARGET = _BY_NAME["sm_120a"]
+
+
+def get_target(target: Target | str) -> Target:
+    if isinstance(target, Target):
+        return target
+    if target not in _BY_NAME:
+        raise unknown("target", target, _BY_NAME)
+    return _BY_NAME[target]
+
+
+def target_for_gpu(sm: int) -> Target | None:
+    """The richest target that a GPU of this compute capability runs, even if the GPU is newer than the table."""
+    if exact := _BY_NAME.get(f"sm_{sm}a"):
+        return exact
+    usable = [t for t in TARGETS if t.sm <= sm and (t.suffix == "" or (t.suffix == "f" and t.sm // 10 == sm // 10))]
+    return max(usable, key=lambda target: (target.sm, target.suffix), default=None)

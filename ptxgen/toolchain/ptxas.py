@@ -1,0 +1,48 @@
+"""Assembling PTX with ptxas."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from attrs import field, frozen
+
+from ptxgen.errors import ToolError
+from ptxgen.ir.program import Program
+from ptxgen.isa.targets import Target
+from ptxgen.toolchain.tools import run_tool
+
+_USAGE = re.compile(
+    r"Compiling entry function '(?P<name>[^']+)'.*?Function properties for (?P=name)\n"
+    r".*?(?P<spills>\d+) bytes spill stores.*?Used (?P<registers>\d+) registers",
+    re.DOTALL,
+)
+
+
+class Rejected(ToolError):
+    """ptxas ran, and refused the PTX."""
+
+
+@frozen
+class Usage:
+    registers: int
+    spill_bytes: int
+
+
+@frozen
+class Assembly:
+    cubin: bytes = field(repr=False)
+    usage: dict[str, Usage]
+    """By kernel."""
+
+
+def assemble(program: Program, gpu: Target | None = None) -> Assembly:
+    """Assemble for `gpu`, by default the program's own target."""
+    target = gpu or program.target
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "input.ptx").write_text(program.ptx, encoding="utf-8")
+        done = run_tool("ptxas", "-v", "-arch", target.name, "input.ptx", "-o", "output.cubin", folder=folder)
+        log = done.stdout + done.stderr
+        if done.returncode:
+            raise Rejected(f"ptxas refused it for {target}:\n{log.replace('input.ptx', program.source).strip()}")
+        cubin = Path(folder, "output.cubin").read_bytes()
+    return Assembly(cubin, {m["name"]: Usage(int(m["registers"]), int(m["spills"])) for m in _USAGE.finditer(log)})

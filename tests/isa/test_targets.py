@@ -1,0 +1,54 @@
+import re
+
+import pytest
+
+from ptxgen.errors import InputError
+from ptxgen.ir.program import Program
+from ptxgen.isa.targets import TARGETS, Version, get_target, target_for_gpu
+from ptxgen.toolchain.ptxas import Rejected, assemble
+from ptxgen.toolchain.tools import run_tool
+
+
+def accepted(target, version, gpu=None, body=""):
+    try:
+        assemble(Program(f".version {version}\n.target {target}\n.address_size 64\n.entry k() {{ {body} ret; }}"), gpu)
+    except Rejected:
+        return False
+    return True
+
+
+def test_the_targets_are_those_that_ptxas_lists():
+    listed = set(re.findall(r"'(sm_\w+)'", run_tool("ptxas", "--help", folder=".").stdout))
+    assert {target.name for target in TARGETS} == listed
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_the_lowest_version_is_the_lowest_that_ptxas_takes(target):
+    versions = sorted(map(Version.parse, run_tool("ptxas", "--list-version", folder=".").stdout.split()))
+    assert accepted(target, target.ptx)
+    assert not accepted(target, versions[versions.index(target.ptx) - 1])
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_the_static_shared_limit_is_that_of_ptxas(target):
+    body = ".shared .b8 s[{}]; st.volatile.shared.b8 [s], 1;"
+    assert accepted(target, target.ptx, body=body.format(target.max_static_shared))
+    assert not accepted(target, target.ptx, body=body.format(target.max_static_shared + 1))
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_ptx_runs_where_ptxas_assembles_it(target):
+    assert [gpu for gpu in TARGETS if target.runs_on(gpu)] == [gpu for gpu in TARGETS if accepted(target, "9.5", gpu)]
+
+
+@pytest.mark.parametrize(
+    ("sm", "name"), [(70, "None"), (75, "sm_75"), (89, "sm_89"), (120, "sm_120a"), (122, "sm_121f"), (130, "sm_121")]
+)
+def test_a_gpu_gets_the_richest_target_that_it_runs(sm, name):
+    assert str(target_for_gpu(sm)) == name
+
+
+@pytest.mark.parametrize("typed", ["sm120a", "SM_120A", "sm_120aa"])
+def test_an_unknown_target_is_given_the_nearest(typed):
+    with pytest.raises(InputError, match="Did you mean 'sm_120a'"):
+        get_target(typed)
