@@ -1,6 +1,7 @@
 """The syntax tree. Two trees are equal if they are the same PTX, wherever their statements came from."""
 
 import math
+from collections.abc import Iterable
 
 from attrs import field, frozen
 
@@ -117,6 +118,15 @@ class Variable:
     @property
     def alignment(self) -> int:
         return self.align or self._element_bytes or 1
+
+
+def lay_out(variables: Iterable[Variable]) -> tuple[list[int], int]:
+    """The offset of each variable when they are packed in order, and where the last one ends."""
+    offsets, end = [], 0
+    for variable in variables:
+        offsets.append(end + -end % variable.alignment)
+        end = offsets[-1] + variable.nbytes
+    return offsets, end
 
 
 @frozen

@@ -13,6 +13,7 @@ from ptxgen.files import clean_text, read_text
 from ptxgen.ir import nodes
 from ptxgen.ir.parser import parse
 from ptxgen.ir.printer import format_instruction
+from ptxgen.ir.scope import walk
 from ptxgen.isa.targets import Dim3, Target, get_target
 
 MANIFEST_FORMAT = 1
@@ -77,6 +78,19 @@ class Program:
         if name not in entries:
             raise unknown("entry", name, entries)
         return entries[name]
+
+    def shared_variables(self, entry: nodes.Function) -> list[nodes.Variable]:
+        """The shared variables that a kernel names, with those of dynamic size last."""
+        used: dict[int, nodes.Variable] = {}
+        for statement, scope in walk(self.module, entry):
+            for operand in statement.operands if isinstance(statement, nodes.Instruction) else ():
+                match operand:
+                    case str(name) | nodes.Address(str(name)) | nodes.Offset(name):
+                        symbol = scope.find(name)
+                        if symbol and symbol.space == "shared" and isinstance(symbol.declaration, nodes.Variable):
+                            used[id(symbol.declaration)] = symbol.declaration
+        # Dynamic variables all start at one address, which the most demanding of them sets.
+        return sorted(used.values(), key=lambda variable: (None in variable.dims, -variable.alignment))
 
     def quote(self, instruction: nodes.Instruction) -> str:
         """Where a parsed instruction stands in the PTX and, if we built it, in the Python."""

@@ -1,0 +1,170 @@
+"""Case files: one launch, with its inputs and its expected results. `docs/cli.md` gives the format."""
+
+import json
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from attrs import frozen
+from numpy.typing import NDArray
+
+from ptxgen.errors import InputError, unknown
+from ptxgen.files import read_text
+from ptxgen.formats.elements import as_dtype
+from ptxgen.ir import nodes
+from ptxgen.ir.program import Program
+from ptxgen.isa.types import TYPES
+from ptxgen.runtime.compare import Expectation
+from ptxgen.runtime.device import Array, Device
+from ptxgen.runtime.signature import pack_scalar
+
+_CASE_KEYS = ("ptx", "entry", "grid", "block", "shared", "args")
+_BUFFER_KEYS = ("file", "zeros", "dtype", "expect", "rtol", "atol")
+_SCALAR_KEYS = tuple(name for name, type_ in TYPES.items() if type_.kind not in ("pred", "float")) + ("f16", "f32", "f64")
+_JSON_NAMES = {str: "a string", list: "a list", int: "a whole number", float: "a number"}
+
+
+@frozen(eq=False)
+class Buffer:
+    initial: NDArray[Any]
+    expectation: Expectation | None
+
+
+@frozen(eq=False)
+class Case:
+    program: Program
+    entry: str
+    grid: list[int]
+    block: list[int] | None
+    shared: int
+    arguments: tuple[Buffer | bytes, ...]
+
+    @classmethod
+    def read(cls, path: Path) -> "Case":
+        text = read_text(path)
+        try:
+            return _case(_json(text), path.parent)
+        except InputError as error:
+            error.where = error.where or f"{path}:"
+            raise
+
+    def run(self, device: Device) -> dict[int, NDArray[Any]]:
+        """The buffers after the launch, by position."""
+        function = device.load(self.program, self.entry)
+        values = [device.array(arg.initial) if isinstance(arg, Buffer) else arg for arg in self.arguments]
+        function.launch(*values, grid=self.grid, block=self.block, shared=self.shared)
+        device.synchronize()
+        return {position: value.numpy() for position, value in enumerate(values) if isinstance(value, Array)}
+
+
+def _json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"This is not a JSON case file: {error}.") from None
+
+
+def _object(value: object, what: str, keys: Collection[str]) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{what} must be a JSON object, with keys among: {', '.join(keys)}.")
+    for key in value:
+        if key not in keys:
+            raise unknown("key", key, keys)
+    return value
+
+
+def _field(fields: dict[str, Any], key: str, kinds: type | tuple[type, ...], default: object = ...) -> Any:
+    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
+    if key not in fields and default is not ...:
+        return default
+    if type(fields.get(key)) not in kinds:
+        found = f"not {json.dumps(fields[key])[:60]}" if key in fields else "but it is missing"
+        raise InputError(f'"{key}" must be {_JSON_NAMES[kinds[0]]}, {found}.')
+    return fields[key]
+
+
+def _case(document: object, folder: Path) -> Case:
+    fields = _object(document, "A case", _CASE_KEYS)
+    program = Program.read(folder / _field(fields, "ptx", str))
+    entry = program.entry(_field(fields, "entry", str, None))
+    items = _field(fields, "args", list, [])
+    if len(items) != len(entry.params):
+        raise InputError(f'{entry.name} takes {len(entry.params)} arguments, but "args" has {len(items)}.')
+    arguments = []
+    for position, (item, param) in enumerate(zip(items, entry.params, strict=True)):
+        try:
+            arguments.append(_argument(item, param, folder))
+        except InputError as error:
+            raise InputError(f"Argument {position}: {error}") from None
+    grid, block = _field(fields, "grid", (list, int)), _field(fields, "block", (list, int), None)
+    if 0 in np.ravel(np.array(grid, object)):
+        raise InputError(f"A grid of {grid} has no blocks, so nothing would run; each size must be 1 or more.")
+    return Case(program, entry.name, grid, block, _field(fields, "shared", int, 0), tuple(arguments))
+
+
+def _argument(item: object, param: nodes.Variable, folder: Path) -> Buffer | bytes:
+    fields = _object(item, "It", _BUFFER_KEYS + _SCALAR_KEYS)
+    sources = [key for key in fields if key in ("file", "zeros", *_SCALAR_KEYS)]
+    if len(sources) != 1 or (sources[0] in _SCALAR_KEYS and len(fields) > 1):
+        raise InputError('It must be a buffer, with "file" or "zeros", or one scalar, such as {"u32": 512}.')
+    if sources[0] in _SCALAR_KEYS:
+        return _scalar(sources[0], _field(fields, sources[0], (float, int)), param)
+    if "file" in fields:
+        initial = _load(folder / _field(fields, "file", str))
+        if "dtype" in fields:
+            initial = _reinterpret(initial, as_dtype(_field(fields, "dtype", str)))
+    else:
+        initial = _zeros(_field(fields, "zeros", (list, int)), as_dtype(_field(fields, "dtype", str)))
+    if "expect" not in fields:
+        return Buffer(initial, None)
+    name = _field(fields, "expect", str)
+    expected = _load(folder / name)
+    if stored_as_bits(initial.dtype) and expected.dtype.kind == "u":
+        expected = _reinterpret(expected, initial.dtype)
+    if expected.size != initial.size:
+        raise InputError(f"The buffer has shape {initial.shape}, but {name} has shape {expected.shape}.")
+    rtol, atol = (_field(fields, key, (float, int), 0) for key in ("rtol", "atol"))
+    if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
+        raise InputError('"rtol" and "atol" must be finite, and 0 or more.')
+    return Buffer(initial, Expectation(name, expected.reshape(initial.shape), rtol, atol))
+
+
+def _scalar(name: str, value: float, param: nodes.Variable) -> bytes:
+    given, declared = nodes.Variable("param", name, ""), TYPES.get(param.type)
+    kinds = {TYPES[name].kind, declared.kind if declared else "bits"}
+    if given.nbytes != param.nbytes or ("float" in kinds and len(kinds - {"bits"}) > 1):
+        raise InputError(f"The kernel declares {param.name} as {param.type}, not {name}.")
+    return pack_scalar(value, given, "The value")
+
+
+def stored_as_bits(dtype: np.dtype[Any]) -> bool:
+    """An `.npy` file cannot name bf16 or fp8, so these are stored as unsigned integers."""
+    return dtype.type.__module__ == "ml_dtypes"
+
+
+def _reinterpret(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if array.dtype != dtype and (array.dtype.kind != "u" or array.itemsize != dtype.itemsize):
+        raise InputError(f"A file of {array.dtype} cannot be read as {dtype}; store it as uint{8 * dtype.itemsize}.")
+    return array.view(dtype)
+
+
+def _zeros(shape: list[int] | int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    try:
+        return np.zeros(shape, dtype)
+    except (TypeError, ValueError, MemoryError) as error:
+        raise InputError(f'"zeros" must be a shape that fits in memory, not {shape}: {error}.') from None
+
+
+def _load(path: Path) -> NDArray[Any]:
+    try:
+        with path.open("rb") as file:
+            array: NDArray[Any] = np.lib.format.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, EOFError, MemoryError) as error:
+        raise InputError(f"{path} is not a whole .npy file of numbers, as numpy.save writes it: {error}") from None
+    if array.dtype.kind == "V" and not array.dtype.names and array.itemsize in (1, 2):
+        return array.view(f"u{array.itemsize}")  # What numpy.save makes of bf16 and fp8.
+    return array.astype(as_dtype(array.dtype), copy=False)

@@ -1,0 +1,54 @@
+"""Choosing a device by name."""
+
+import os
+import re
+import sys
+from functools import cache
+
+from ptxgen.errors import NoGpuError, unknown
+from ptxgen.isa.targets import DEFAULT_TARGET, Target, get_target
+from ptxgen.runtime.cuda import Gpu
+from ptxgen.runtime.device import Device
+from ptxgen.runtime.simulator import Simulator
+
+
+def get_device(device: Device | str | None = None) -> Device:
+    """`cuda`, `cuda:N`, `sim` or `sim:TARGET`; by default PTXGEN_DEVICE, else the GPU, else the simulator.
+
+    A name gives the same device every time.
+    """
+    return device if isinstance(device, Device) else open_device(device, DEFAULT_TARGET)
+
+
+def requested_name(name: str | None) -> str | None:
+    """The name that the caller or the environment asks for, if either does."""
+    return str(name) if name is not None else os.environ.get("PTXGEN_DEVICE", "").strip() or None
+
+
+def open_device(name: str | None, sim_target: Target) -> Device:
+    """`sim_target` is what a bare `sim` simulates."""
+    name = requested_name(name)
+    if name is None:
+        return _first_gpu() or _simulator(sim_target)
+    if name == "sim" or name.startswith("sim:"):
+        return _simulator(sim_target if name == "sim" else get_target(name.removeprefix("sim:")))
+    if gpu := re.fullmatch(r"cuda(?::([0-9]{1,6}))?", name):
+        try:
+            return _gpu(int(gpu[1] or 0))
+        except NoGpuError as error:
+            raise NoGpuError(f'{error}\nThe device "sim" runs the same PTX on the CPU.') from None
+    raise unknown("device", name, ["cuda", "cuda:N", "sim", "sim:TARGET"])
+
+
+_gpu = cache(Gpu)
+_simulator = cache(Simulator)
+
+
+@cache
+def _first_gpu() -> Device | None:
+    try:
+        return _gpu(0)
+    except NoGpuError as error:
+        reason = " ".join(str(error).splitlines())
+        print(f"ptxgen: using the CPU simulator. {reason} PTXGEN_DEVICE=sim hides this notice.", file=sys.stderr)
+        return None
