@@ -1,14 +1,17 @@
 """The targets that ptxas lists from sm_75 on, and their limits."""
 
+import operator
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from attrs import frozen
 
-from ptxgen.errors import unknown
+from ptxgen.errors import InputError, unknown
 
 WARP_SIZE = 32
 
 Dim3 = tuple[int, int, int]
+Dims = int | Sequence[int]
 
 
 class Version(NamedTuple):
@@ -104,3 +107,16 @@ def target_for_gpu(sm: int) -> Target | None:
         return exact
     usable = [t for t in TARGETS if t.sm <= sm and (t.suffix == "" or (t.suffix == "f" and t.sm // 10 == sm // 10))]
     return max(usable, key=lambda target: (target.sm, target.suffix), default=None)
+
+
+def as_dim3(name: str, dims: Dims, least: int, most: Dim3) -> Dim3:
+    try:
+        sizes = [operator.index(size) for size in (dims if isinstance(dims, Sequence) else [dims])]
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3:
+        raise InputError(f"A {name} is one to three whole numbers, not {dims!r}.")
+    x, y, z = [*sizes, 1, 1][:3]
+    if any(not least <= size <= limit for size, limit in zip((x, y, z), most, strict=True)):
+        raise InputError(f"A {name} of {(x, y, z)} is out of range: each size runs from {least} up to {most}.")
+    return x, y, z

@@ -15,9 +15,9 @@ from ptxgen.formats.elements import as_dtype, holds
 from ptxgen.ir import nodes
 from ptxgen.ir.check import check_header
 from ptxgen.ir.program import Program
-from ptxgen.isa.targets import Dim3, Target
+from ptxgen.isa.targets import Dim3, Dims, Target
 from ptxgen.isa.types import TYPES
-from ptxgen.runtime.signature import Dims, Signature, pack_scalar
+from ptxgen.runtime.signature import Signature, pack_scalar
 
 Shape = int | Sequence[int]
 Launcher = Callable[[Dim3, Dim3, int, Sequence[bytes]], None]

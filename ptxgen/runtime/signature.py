@@ -2,17 +2,13 @@
 
 import math
 import numbers
-import operator
 import struct
-from collections.abc import Sequence
 
 from ptxgen.errors import InputError
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Argument, Program
-from ptxgen.isa.targets import Dim3, Target
+from ptxgen.isa.targets import Dim3, Dims, Target, as_dim3
 from ptxgen.isa.types import TYPES, integer_range
-
-Dims = int | Sequence[int]
 
 _FLOAT_FORMATS = {"f16": "<e", "f32": "<f", "f64": "<d"}
 
@@ -36,14 +32,14 @@ class Signature:
             raise InputError(f"{self.name} takes {len(self.arguments)} arguments ({names}); it was given {count}.")
 
     def grid(self, grid: Dims) -> Dim3:
-        return _dim3("grid", grid, 0, self._target.max_grid)
+        return as_dim3("grid", grid, 0, self._target.max_grid)
 
     def block(self, block: Dims | None) -> Dim3:
         required = self._tuning.get("reqntid")
         if block is None and required is None:
             raise InputError(f"{self.name} does not fix its block size; give one, such as block=128.")
-        threads = _dim3("block", required or () if block is None else block, 1, self._target.max_block)
-        if required and threads != _dim3("block", required, 1, self._target.max_block):
+        threads = as_dim3("block", required or () if block is None else block, 1, self._target.max_block)
+        if required and threads != as_dim3("block", required, 1, self._target.max_block):
             raise InputError(f"{self.name} must be launched with a block of {required}, not {threads}.")
         limit = min(self._target.max_threads, math.prod(self._tuning.get("maxntid") or [self._target.max_threads]))
         if math.prod(threads) > limit:
@@ -58,19 +54,6 @@ class Signature:
                 f"{self.name} takes {least} to {most} bytes of dynamic shared memory on {self._target}, not {dynamic!r}."
             )
         return int(dynamic)
-
-
-def _dim3(name: str, dims: Dims, least: int, most: Dim3) -> Dim3:
-    try:
-        sizes = [operator.index(size) for size in (dims if isinstance(dims, Sequence) else [dims])]
-    except TypeError:
-        sizes = []
-    if not 1 <= len(sizes) <= 3:
-        raise InputError(f"A {name} is one to three whole numbers, not {dims!r}.")
-    x, y, z = [*sizes, 1, 1][:3]
-    if any(not least <= size <= limit for size, limit in zip((x, y, z), most, strict=True)):
-        raise InputError(f"A {name} of {(x, y, z)} is out of range: each size runs from {least} up to {most}.")
-    return x, y, z
 
 
 def pack_scalar(value: object, param: nodes.Variable, what: str) -> bytes:

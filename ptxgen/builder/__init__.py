@@ -1,0 +1,1 @@
+"""`@kernel` and the typed builder that its function is given."""
