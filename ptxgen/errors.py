@@ -28,9 +28,9 @@ class Location(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
 
-    def quote(self, kernel: str) -> str:
+    def quote(self, kernel: str = "") -> str:
         source = linecache.getline(self.file, self.line).strip()
-        return f"{self}: in kernel '{kernel}'" + (f"\n    {source}" if source else "")
+        return f"{self}:" + (f" in kernel '{kernel}'" if kernel else "") + (f"\n    {source}" if source else "")
 
 
 class PtxgenError(Exception):

@@ -23,6 +23,8 @@ def read_text(path: Path) -> str:
             data = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise InputError(f"Cannot read {str(path)!r}: that is not a file name.") from None
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file; split it.")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -72,7 +72,7 @@ class Control(Base):
         type_ = _index_type(start, stop, step)
         stop, step = (bound.get() if isinstance(bound, Reg) else bound for bound in (stop, step))
         descending = not isinstance(step, Reg) and step < 0
-        stride = abs(step) if descending else step
+        stride = -step if descending else step
         top = self._emitter.numbered("$loop")
         index = self.var(type_, start, name="i")
         self._jump(f"{top}_end", index <= stop if descending else index >= stop)

@@ -69,8 +69,7 @@ class Conversions(Base):
         sources = [a] if b is None else [as_operand(a, f32), as_operand(b, f32)]
         source = source or str(type_of(a) if b is None else f32)
         if b is None and source == str(to) == str(type_of(a)) and rounding is None:
-            same: Reg[Any] = a.get()
-            return same
+            return a.get()
         variant = _conversion(str(to), source, rounding, relu)
         result = variant.results["d"]
         assert isinstance(result, Value)

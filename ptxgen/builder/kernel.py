@@ -101,9 +101,13 @@ class Kernel:
         finally:
             emitter.region.is_open = False
 
-        manifest = Manifest(self.name, str(target), str(emitter.version), params, arguments, block, emitter.dynamic_shared)
+        manifest = Manifest(
+            self.name, str(target), str(emitter.version), params, arguments, block, emitter.dynamic_shared
+        )
         body = nodes.Block((*emitter.registers(), *emitter.statements))
-        entry = nodes.Function("entry", self.name, declared, body, (), (("reqntid", block),) if block else (), "visible")
+        entry = nodes.Function(
+            "entry", self.name, declared, body, (), (("reqntid", block),) if block else (), "visible"
+        )
         module = nodes.Module(emitter.version, str(target), (*emitter.shared, entry), header=self._header(manifest))
         ptx, origins = print_module(module)
         return Program(ptx, f"{self.name}.ptx", manifest, origins)

@@ -1,6 +1,5 @@
 """Finding the line of the kernel's author behind a builder call."""
 
-import contextlib
 import os
 import sys
 from types import FrameType, TracebackType
@@ -8,6 +7,7 @@ from types import FrameType, TracebackType
 from ptxgen.errors import Location
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _LIBRARY_KERNELS = _PACKAGE + "kernels" + os.sep
 
 
@@ -15,7 +15,7 @@ def _is_the_authors(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if file.startswith(_PACKAGE):
         return file.startswith(_LIBRARY_KERNELS)
-    return file != contextlib.__file__ and not file.startswith("<attrs")
+    return os.path.dirname(file) != _STANDARD_LIBRARY and not file.startswith(("<attrs", "<frozen"))
 
 
 def caller() -> Location:

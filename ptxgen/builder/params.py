@@ -37,8 +37,7 @@ class Param:
             raise unknown(f"value of {self.name}", value, self.choices)
         if type(value) not in self.kinds or (isinstance(value, float) and not math.isfinite(value)):
             raise InputError(f"The parameter {self.name} must be {_DESCRIPTIONS[self.kinds[0]]}, not {value!r}.")
-        checked: ParamValue = value
-        return checked
+        return value
 
     def parse(self, text: str) -> ParamValue:
         """The value that a command line means by `text`."""

@@ -64,11 +64,10 @@ class Ptr(Generic[T]):
         """An instruction's own offset has 32 bits."""
         return At(self._base, self._offset) if self._offset in integer_range(s32) else At(self._register())
 
-    def __getitem__(self, index: object) -> NoReturn:
+    def __getitem__(self, *_: object) -> NoReturn:
         raise BuildError("Memory is read with k.ld(ptr + i) and written with k.st(ptr + i, value).")
 
-    def __setitem__(self, index: object, value: object) -> NoReturn:
-        self[index]
+    __setitem__ = __getitem__
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}[{self.element}]({self.space}, {self._base._name}+{self._offset})"

@@ -10,11 +10,15 @@ from ptxgen.isa.operands import Slot, parse_slots
 from ptxgen.isa.targets import TARGETS, Target, Version
 
 
+def _version(version: Version | str) -> Version:
+    return Version.parse(str(version))
+
+
 @frozen
 class Needs:
     """Where a form exists: from `sm` on or, if `families` is given, on their `a` and `f` targets alone."""
 
-    ptx: Version = field(default="6.3", converter=Version.parse)
+    ptx: Version = field(default=Version(6, 3), converter=_version)
     sm: int = 75
     families: tuple[int, ...] = ()
 
@@ -83,4 +87,4 @@ class Family:
     forms: tuple[Form, ...]
 
     def __init__(self, name: str, summary: str, *forms: Form) -> None:
-        self.__attrs_init__(name, summary, forms)  # type: ignore[attr-defined]
+        self.__attrs_init__(name, summary, forms)

@@ -47,7 +47,7 @@ class f64(Scalar, kind="float", bits=64): ...
 # fmt: on
 
 
-_SIZED = {(type_.kind, type_.bits): type_ for type_ in TYPES.values() if type_.kind != "float"}
+_SIZED: dict[tuple[Kind, int], Type] = {(t.kind, t.bits): t for t in TYPES.values() if t.kind != "float"}
 
 
 def sized(kind: Kind, bits: int) -> Type:

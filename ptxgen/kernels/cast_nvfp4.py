@@ -31,7 +31,7 @@ def tensor_scale_nvfp4(
     with k.for_(first, groups, k.mul_wide(k.nctaid.x, TENSOR_SCALE_THREADS)) as group:
         k.comment("x * 0 + x turns an infinity into NaN, and max ignores NaN")
         magnitudes = [abs(k.fma(value, 0.0, value)) for value in load_floats(k, x + group * nvfp4.GROUP, nvfp4.GROUP)]
-        largest.set(reduce(k.max, magnitudes, largest))
+        largest.set(k.max(largest, reduce(k.max, magnitudes)))
 
     k.comment("The scale grows with the magnitude, and positive floats order as their bits do")
     scale = warp_reduce(k, largest, k.max) / (nvfp4.LARGEST_SCALE * nvfp4.LARGEST_VALUE)

@@ -73,7 +73,9 @@ class Operand:
     def fragment_offset(self, thread: Index, k_slice: int, band: int) -> Index:
         """What a thread points to for `ldmatrix`."""
         lane = thread % WARP_SIZE
-        return self.chunk_offset(self.row(thread, band, self.load_row(lane)), self.load_chunk(lane) + MMA_CHUNKS * k_slice)
+        return self.chunk_offset(
+            self.row(thread, band, self.load_row(lane)), self.load_chunk(lane) + MMA_CHUNKS * k_slice
+        )
 
     def scale_offset(self, thread: Index, k_slice: int, tile: int) -> Index:
         """The 16 bytes that hold a thread's scales for one MMA tile of each band."""

@@ -88,7 +88,10 @@ class WarpTile:
                 row: Reg[u32] = first_row + tiles.a.row(0, i, ACCUMULATOR_ROW(0, upper))
                 start, row_exists = out + k.mul_wide(row, b.rows) + first_column, row < a.rows
                 sums: Sequence[Reg[f32]] = [
-                    value for j in range(BANDS) for tile in (0, 1) for value in self._sums[i, j, tile][upper : upper + 2]
+                    value
+                    for j in range(BANDS)
+                    for tile in (0, 1)
+                    for value in self._sums[i, j, tile][upper : upper + 2]
                 ]
                 for n, place in enumerate(places):
                     values = [value * alpha for value in sums[n * run : (n + 1) * run]]

@@ -15,14 +15,14 @@ from ptxgen.files import read_text
 from ptxgen.formats.elements import as_dtype
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Program
-from ptxgen.isa.types import TYPES
+from ptxgen.isa.types import TYPES, fits
 from ptxgen.runtime.compare import Expectation
 from ptxgen.runtime.device import Array, Device
 from ptxgen.runtime.signature import pack_scalar
 
 _CASE_KEYS = ("ptx", "entry", "grid", "block", "shared", "args")
 _BUFFER_KEYS = ("file", "zeros", "dtype", "expect", "rtol", "atol")
-_SCALAR_KEYS = tuple(name for name, type_ in TYPES.items() if type_.kind not in ("pred", "float")) + ("f16", "f32", "f64")
+_SCALAR_KEYS = (*(f"{kind}{bits}" for kind in "usb" for bits in (8, 16, 32, 64)), "f16", "f32", "f64")
 _JSON_NAMES = {str: "a string", list: "a list", int: "a whole number", float: "a number"}
 
 
@@ -132,9 +132,8 @@ def _argument(item: object, param: nodes.Variable, folder: Path) -> Buffer | byt
 
 
 def _scalar(name: str, value: float, param: nodes.Variable) -> bytes:
-    given, declared = nodes.Variable("param", name, ""), TYPES.get(param.type)
-    kinds = {TYPES[name].kind, declared.kind if declared else "bits"}
-    if given.nbytes != param.nbytes or ("float" in kinds and len(kinds - {"bits"}) > 1):
+    given = TYPES[name]
+    if given.bits != 8 * param.nbytes or not (param.dims or fits(given, TYPES.get(param.type, given))):
         raise InputError(f"The kernel declares {param.name} as {param.type}, not {name}.")
     return pack_scalar(value, given, "The value")
 

@@ -144,12 +144,17 @@ class Function:
     def _pack(self, position: int, value: object) -> bytes:
         param, argument = self._signature.params[position], self._signature.arguments[position]
         what = f"Argument {position} ({argument.name}) of {self._signature.name}"
+        if isinstance(value, bytes) or param.dims or argument.type not in TYPES:
+            if not isinstance(value, bytes) or len(value) != param.nbytes:
+                raise InputError(f"{what} takes {param.nbytes} bytes; pass a bytes object of that length.")
+            return value
         if not isinstance(value, Array):
             if isinstance(value, np.ndarray) and value.ndim:
                 raise InputError(f"{what} is a host array; copy it over with device.array(...).")
             if argument.points_to and not isinstance(value, int):
                 raise InputError(f"{what} is a pointer; pass a device array, not a {type(value).__name__}.")
-            return pack_scalar(value, param, what)
+            number = value.item() if isinstance(value, np.ndarray | np.generic) else value
+            return pack_scalar(number, TYPES[argument.type], what)
         if value.device is not self.device:
             raise InputError(f"{what} is on another device ({value.device.name}); copy it with device.array(...).")
         if param.type not in ("u64", "b64", "s64") or (self._signature.typed and not argument.points_to):

@@ -1,16 +1,17 @@
 """What a kernel's text and manifest say about launching it, and the checks that follow from that."""
 
+import contextlib
 import math
 import numbers
-import struct
+
+import numpy as np
 
 from ptxgen.errors import InputError
+from ptxgen.formats.elements import as_dtype
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Argument, Program
 from ptxgen.isa.targets import Dim3, Dims, Target, as_dim3
-from ptxgen.isa.types import TYPES, integer_range
-
-_FLOAT_FORMATS = {"f16": "<e", "f32": "<f", "f64": "<d"}
+from ptxgen.isa.types import Type, b32, b64, bf16, f16, f32, f64, integer_range, raw
 
 
 class Signature:
@@ -51,28 +52,26 @@ class Signature:
         least, most = self._dynamic_shared, self._target.max_shared - self._static_shared
         if not isinstance(dynamic, numbers.Integral) or not least <= dynamic <= most:
             raise InputError(
-                f"{self.name} takes {least} to {most} bytes of dynamic shared memory on {self._target}, not {dynamic!r}."
+                f"{self.name} takes {least} to {most} dynamic shared bytes on {self._target}, not {dynamic!r}."
             )
         return int(dynamic)
 
 
-def pack_scalar(value: object, param: nodes.Variable, what: str) -> bytes:
-    """A number, or the raw bytes of any parameter."""
-    if isinstance(value, bytes) or param.dims or param.type not in TYPES:
-        if not isinstance(value, bytes) or len(value) != param.nbytes:
-            raise InputError(f"{what} takes {param.nbytes} bytes; pass a bytes object of that length.")
-        return value
-    type_ = TYPES[param.type]
+def pack_scalar(value: object, type_: Type, what: str) -> bytes:
     # Compilers declare a float parameter as plain bits.
-    floating = type_.kind == "float" or (type_.kind == "bits" and not isinstance(value, numbers.Integral))
-    if floating and isinstance(value, numbers.Real) and (layout := _FLOAT_FORMATS.get(f"f{type_.bits}")):
-        try:
-            return struct.pack(layout, value)
-        except (OverflowError, struct.error):
-            raise InputError(f"{what} is too large for f{type_.bits}: {value!r}.") from None
-    allowed = integer_range(type_)
-    if floating or not isinstance(value, numbers.Integral):
-        raise InputError(f"{what} must be a {'number' if floating else 'whole number'} ({type_}), not {value!r}.")
+    if type_ in (b32, b64) and not isinstance(value, numbers.Integral):
+        type_ = f32 if type_ is b32 else f64
+    if type_ in (f16, bf16, f32, f64):
+        if not isinstance(value, numbers.Real):
+            raise InputError(f"{what} must be a number ({type_}), not {value!r}.")
+        with np.errstate(over="ignore"), contextlib.suppress(OverflowError):
+            rounded = np.array(float(value)).astype(as_dtype(str(type_)))
+            if math.isinf(value) or not np.isinf(rounded):
+                return rounded.tobytes()
+        raise InputError(f"{what} is too large for {type_}: {value!r}.")
+    if not isinstance(value, numbers.Integral):
+        raise InputError(f"{what} must be a whole number ({type_}), not {value!r}.")
+    allowed = integer_range(raw(type_) if type_.kind == "float" else type_)  # A packed pair is given as its bits.
     if int(value) not in allowed:
         raise InputError(f"{what} is {type_}, which holds {allowed[0]} to {allowed[-1]}, not {value}.")
-    return (int(value) % (1 << type_.bits)).to_bytes(param.nbytes, "little")
+    return (int(value) % (1 << type_.bits)).to_bytes(-(-type_.bits // 8), "little")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, SupportsInt
 
 import numpy as np
 from attrs import frozen
@@ -18,7 +18,7 @@ SHARED_BASE = 1024
 class LaneFault(Exception):
     """One thread did something illegal. The scheduler adds which thread it is, and where."""
 
-    def __init__(self, lane: int, what: str) -> None:
+    def __init__(self, lane: SupportsInt, what: str) -> None:
         super().__init__(what)
         self.lane = int(lane)
 

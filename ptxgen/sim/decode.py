@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
-from attrs import frozen
+from attrs import field, frozen
 
 from ptxgen.errors import UnsupportedError
 from ptxgen.ir import nodes
@@ -42,7 +42,7 @@ class Step:
     instruction: nodes.Instruction
     flow: Flow
     guard: Reader | None = None
-    sources: dict[str, Reader] = {}  # noqa: RUF012
+    sources: dict[str, Reader] = field(factory=dict)
     run: Callable[[Batch], None] | None = None
     destination: int = 0
 
@@ -190,7 +190,9 @@ def _constant(constant: int | nodes.Float, type_: types.Type) -> Reader:
     else:
         value = np.array(constant.bits, f"u{constant.width // 8}").view(f"f{constant.width // 8}")
         with np.errstate(over="ignore"):
-            bits = int(value.astype(f"f{max(2, storage.itemsize)}").view(f"u{max(2, storage.itemsize)}").astype(storage))
+            bits = int(
+                value.astype(f"f{max(2, storage.itemsize)}").view(f"u{max(2, storage.itemsize)}").astype(storage)
+            )
     if dtype == storage:
         return lambda batch: batch.constant(bits, storage)
     return lambda batch: batch.constant(bits, storage).view(dtype)

@@ -12,15 +12,15 @@ from ptxgen.isa.targets import TARGETS, Version, get_target
 from ptxgen.toolchain.ptxas import Rejected, assemble
 
 LINES = [instance(variant) for variant in VARIANTS]
-VERSIONS = "6.3 6.4 6.5 7.0 7.1 7.4 7.5 7.7 7.8 8.0 8.1 8.5 8.6 8.7 8.8".split()
+VERSIONS = ["6.3", "6.4", "6.5", "7.0", "7.1", "7.4", "7.5", "7.7", "7.8", "8.0", "8.1", "8.5", "8.6", "8.7", "8.8"]
 
 
 def refused_by_ptxas(lines, target, version):
     try:
         assemble(Program(probe(lines, target, version)))
     except Rejected as error:
-        numbers = re.findall(r"line (\d+); error", error.message)
-        assert numbers, error.message
+        if not (numbers := re.findall(r"line (\d+); error", error.message)):
+            raise
         return {lines[int(number) - FIRST_LINE] for number in numbers}
     return set()
 

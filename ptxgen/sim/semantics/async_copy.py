@@ -32,8 +32,7 @@ class _Queue:
 def _queue(batch: Batch) -> _Queue:
     if _Queue not in batch.units:
         batch.units[_Queue] = _Queue(batch)
-    queue: _Queue = batch.units[_Queue]
-    return queue
+    return batch.units[_Queue]
 
 
 def _issue(batch: Batch, destinations: Array, sources: Array, sizes: Array, limit: Array | None = None) -> None:

@@ -79,7 +79,7 @@ class _OperandCache:
     def get(self, form: object, arrays: list[Array], decode: Callable[[], Array]) -> Array:
         key = (form, *map(id, arrays))
         # An entry holds its arrays, so that their ids are not reused.
-        self._entries[key] = self._entries.pop(key, None) or (arrays, decode())
+        self._entries[key] = self._entries.pop(key) if key in self._entries else (arrays, decode())
         if len(self._entries) > _KEPT_OPERANDS:
             del self._entries[next(iter(self._entries))]
         return self._entries[key][1]
@@ -94,8 +94,7 @@ def mma(variant: Variant) -> Compute:
         def decode() -> Array:
             values = _operand(registers, name)
             scales = _scales(scale, selector[0], selector[1], len(registers) // 2, count, scale_type)
-            product: Array = values.reshape(*scales.shape, -1) * scales[..., None]
-            return product.reshape(values.shape)
+            return (values.reshape(*scales.shape, -1) * scales[..., None]).reshape(values.shape)
 
         operands: _OperandCache = batch.units.setdefault(_OperandCache, _OperandCache())
         return operands.get((name, scale_type, count), [*registers, scale, *selector], decode)

@@ -29,8 +29,7 @@ def shared_offsets(batch: Batch, lanes: Array, addresses: Array, size: int) -> A
     why = f"outside the block's {limit} bytes, which start at {SHARED_BASE:#x}"
     _require((offsets >= 0) & (offsets + size <= limit), lanes, addresses, "shared", size, why)
     require_aligned("shared", lanes, addresses, size)
-    located: Array = batch.block_of[lanes] * batch.shared_stride + offsets
-    return located
+    return batch.block_of[lanes] * batch.shared_stride + offsets
 
 
 def _locate(

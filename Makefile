@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+GOLDEN_TARGETS := sm_120a
+
+.PHONY: demo test test-full lint golden bench
+
+demo: .venv/has-cuda $(if $(value MODEL),.venv/has-models)
+	$(BIN)/python examples/demo.py --model "$$MODEL"
+
+test: .venv/has-dev
+	$(BIN)/pytest
+
+test-full: .venv/has-dev
+	$(BIN)/pytest -m ""
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+golden: .venv/has-cuda
+	$(BIN)/ptxgen gen --all $(addprefix --target ,$(GOLDEN_TARGETS)) -o kernels
+
+bench: .venv/has-dev
+	$(BIN)/python tools/bench_gemm.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# Installs the project with one of its extras.
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@

@@ -1,0 +1,108 @@
+"""The whole path: write the NVFP4 kernels' PTX, assemble it, and run a linear layer on a seeded or a real matrix."""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+import ptxgen
+from ptxgen import ops
+from ptxgen.errors import InputError, PtxgenError, TargetError
+from ptxgen.kernels import CATALOGUE, gemm_nvfp4
+
+TOKENS = 130
+K_MULTIPLE = 64
+
+
+def choose_device() -> ptxgen.Device:
+    """The default device, unless it lacks the GEMM's instructions."""
+    device = ptxgen.get_device()
+    try:
+        gemm_nvfp4.build(device.target)
+    except TargetError:
+        print(f"{device} has no block-scaled mma.sync, so the simulator runs the demo.")
+        return ptxgen.get_device("sim")
+    return device
+
+
+def weight_files(model: str) -> list[Path]:
+    """The safetensors files of a folder; from the hub, the one with the first layer."""
+    if Path(model).exists():
+        return sorted(Path(model).glob("*.safetensors")) if Path(model).is_dir() else [Path(model)]
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        try:
+            return [Path(hf_hub_download(model, "model.safetensors"))]
+        except EntryNotFoundError:
+            index = json.loads(Path(hf_hub_download(model, "model.safetensors.index.json")).read_text())
+            return [Path(hf_hub_download(model, index["weight_map"][min(index["weight_map"], key=preference)]))]
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(f"{model} is no folder, and the hub gave no safetensors for it: {reason}") from None
+
+
+def preference(name: str) -> tuple[bool, bool, str]:
+    return "gate_proj" not in name, "embed" in name, name
+
+
+def real_weights(model: str) -> tuple[str, NDArray[Any]]:
+    from safetensors import SafetensorError, safe_open
+
+    for path in weight_files(model):
+        try:
+            with safe_open(path, framework="numpy") as file:
+                for name in sorted(file.keys(), key=preference):
+                    shape, dtype = file.get_slice(name).get_shape(), file.get_slice(name).get_dtype()
+                    if len(shape) == 2 and shape[1] % K_MULTIPLE == 0 and dtype in ("BF16", "F16", "F32"):
+                        return f"{name} of {model}", file.get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"Cannot read {path}: {error}. If it is cut short, download it again.") from None
+    raise InputError(f"{model} has no safetensors file with a float matrix whose width is a multiple of {K_MULTIPLE}.")
+
+
+def relative_error(actual: NDArray[Any], exact: NDArray[Any]) -> float:
+    return float(np.linalg.norm(actual - exact) / np.linalg.norm(exact))
+
+
+def demo(model: str, folder: Path) -> bool:
+    random = np.random.default_rng(0)
+    name, w = real_weights(model) if model else ("seeded", random.normal(size=(384, 576)).astype(ml_dtypes.bfloat16))
+    x = random.normal(size=(TOKENS, w.shape[1])).astype(ml_dtypes.bfloat16)
+    device = choose_device()
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for kernel in CATALOGUE.values():
+        path = folder / f"{kernel.name}.ptx"
+        path.write_text(kernel.build(device.target).ptx)
+        if subprocess.run([sys.executable, "-m", "ptxgen", "check", str(path)]).returncode:
+            return False
+
+    qx, qw = ops.quantize(x, "nvfp4", device=device), ops.quantize(w, "nvfp4", device=device)
+    y = ops.matmul(qx, qw, out_dtype="float32")
+    kernel_error = relative_error(y, ops.dequantize(qx).astype(float) @ ops.dequantize(qw).astype(float).T)
+    print(f"\nDevice:  {device}\nWeights: {name}, {w.shape[0]}x{w.shape[1]} {w.dtype}; {TOKENS} seeded rows of input")
+    print("Relative error of the NVFP4 GEMM, against a float64 product")
+    print(f"  of the dequantised operands: {kernel_error:.1e} (the kernel's own)")
+    print(
+        f"  of the original operands:    {relative_error(y, x.astype(float) @ w.astype(float).T):.1e} (4-bit rounding)"
+    )
+    return bool(kernel_error < w.shape[1] * np.finfo(np.float32).eps)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="", help="a Hugging Face name or a folder of safetensors")
+    parser.add_argument("--output", type=Path, default=Path("build/demo"), help="where the PTX goes")
+    options = parser.parse_args()
+    try:
+        sys.exit(0 if demo(options.model, options.output) else 1)
+    except PtxgenError as error:
+        parser.exit(2, error.render() + "\n")

@@ -1,0 +1,29 @@
+"""The `ptxgen` command. Exit codes: 0 fine; 1 a finding or a difference; 2 bad usage or input."""
+
+import sys
+
+import typer
+
+from ptxgen.cli import check, diff, generate, listing, run
+from ptxgen.errors import KernelFault, PtxgenError
+
+app = typer.Typer(
+    help="Write NVIDIA PTX from Python, check it, and run it on a GPU or on a CPU simulator.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("list")(listing.list_kernels)
+app.command("gen")(generate.gen)
+app.command("diff")(diff.diff)
+app.command("check")(check.check)
+app.command("run")(run.run)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="ptxgen")
+    except PtxgenError as error:
+        print(error.render(), file=sys.stderr)
+        sys.exit(1 if isinstance(error, KernelFault) else 2)

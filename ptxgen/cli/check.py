@@ -1,0 +1,72 @@
+"""`ptxgen check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ptxgen.cli.resolve import Params, build, catalogue, say
+from ptxgen.errors import BuildError, InputError, ParseError, UnsupportedError
+from ptxgen.ir.check import problems
+from ptxgen.ir.program import Program
+from ptxgen.isa.targets import DEFAULT_TARGET, Target, get_target
+from ptxgen.toolchain.ptxas import Rejected, assemble
+from ptxgen.toolchain.tools import find_tool
+
+_SHOWN = 10
+
+
+def check(
+    subject: Annotated[str, typer.Argument(metavar="KERNEL|FILE.ptx", help="A kernel, or anyone's PTX.")],
+    target: Annotated[
+        str | None, typer.Option("--target", "-t", help=f"Default: a file's own, or {DEFAULT_TARGET}.")
+    ] = None,
+    params: Params = None,
+    no_ptxas: Annotated[bool, typer.Option("--no-ptxas", help="Use the instruction table alone.")] = False,
+) -> None:
+    """Check PTX against the instruction table, then assemble it with ptxas where that is found."""
+    gpu = get_target(target) if target else None
+    try:
+        program = _program(subject, gpu, params)
+        unjudged = _apply_table(program, gpu)
+        verdict = f"{subject} passes for {gpu or program.target}"
+        if not no_ptxas and find_tool("ptxas"):
+            usage = assemble(program, gpu).usage
+            print(f"{verdict}: ptxas assembled it.")
+            for name, used in usage.items():
+                print(f"  {name}: {used.registers} registers, {used.spill_bytes} bytes of spills")
+            return
+    except (BuildError, ParseError, Rejected) as error:
+        say(error.render())
+        raise typer.Exit(1) from None
+    _report(unjudged, "Not checked: ")
+    if not no_ptxas:
+        say("ptxas was not found; ptxgen's `cuda` extra installs it.")
+    print(f"{verdict}, as far as the instruction table can tell; ptxas did not run.")
+
+
+def _program(subject: str, gpu: Target | None, params: list[str] | None) -> Program:
+    path = Path(subject)
+    is_file = path.suffix.lower() == ".ptx" or (path.suffix != ".py" and subject not in catalogue() and path.is_file())
+    if not is_file:
+        return build(subject, gpu or DEFAULT_TARGET, params)
+    if params:
+        raise InputError("-p sets the parameters of a kernel; a PTX file has none.")
+    return Program.read(path)
+
+
+def _apply_table(program: Program, gpu: Target | None) -> list[BuildError]:
+    """Exits on a finding. Returns an error for each spelling that the table does not have."""
+    found = list(problems(program, gpu))
+    findings = [error for error in found if not isinstance(error, UnsupportedError)]
+    if findings:
+        _report(findings, "")
+        raise typer.Exit(1)
+    return list({error.message: error for error in reversed(found)}.values())[::-1]
+
+
+def _report(errors: list[BuildError], prefix: str) -> None:
+    for error in errors[:_SHOWN]:
+        say(f"{error.where}\n{prefix}{error.message}" if prefix else error.render())
+    if len(errors) > _SHOWN:
+        say(f"... and {len(errors) - _SHOWN} more.")

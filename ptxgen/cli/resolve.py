@@ -1,0 +1,103 @@
+"""From the words of a command line to kernels and programs."""
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ptxgen.builder.kernel import Kernel
+from ptxgen.builder.origin import authors_traceback
+from ptxgen.errors import InputError, PtxgenError, TargetError, unknown
+from ptxgen.ir.program import Program
+from ptxgen.isa.targets import DEFAULT_TARGET, Target
+
+Params = Annotated[
+    list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set a parameter of the kernel.")
+]
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def catalogue() -> dict[str, Kernel]:
+    from ptxgen.kernels import CATALOGUE  # Imports NumPy, which --help can do without.
+
+    return CATALOGUE
+
+
+def build_catalogue(target: Target) -> tuple[dict[str, Program], dict[str, TargetError]]:
+    """The library's kernels that exist on a target, and why the others do not."""
+    programs, refusals = {}, {}
+    for name, kernel in catalogue().items():
+        try:
+            programs[name] = kernel.build(target)
+        except TargetError as error:
+            refusals[name] = error
+    return programs, refusals
+
+
+def build(name: str, target: Target, settings: list[str] | None) -> Program:
+    """`name` is a catalogue name or `file.py:function`."""
+    texts = {}
+    for setting in settings or []:
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise InputError(f"Write a parameter as -p NAME=VALUE, not {setting!r}.")
+        texts[key.strip()] = value.strip()
+    file, _, function = name.rpartition(":") if ".py:" in name else (name, "", "")
+    if not file.endswith(".py"):
+        if name not in catalogue():
+            raise unknown("kernel", name, catalogue())
+        return _build_library_kernel(catalogue()[name], target, texts)
+    with _users_code():
+        kernel = _kernel_in(Path(file), function)
+        return kernel.build(target, **kernel._parse_params(texts))
+
+
+def _build_library_kernel(kernel: Kernel, target: Target, texts: dict[str, str]) -> Program:
+    try:
+        return kernel.build(target, **kernel._parse_params(texts))
+    except TargetError as error:
+        # The first thing that a target lacks may not be the last.
+        if DEFAULT_TARGET.name not in error.message:
+            error.message += f"\n`ptxgen list` shows the targets of {kernel.name}, for example {DEFAULT_TARGET}."
+        raise
+
+
+def _kernel_in(path: Path, name: str) -> Kernel:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    spec = importlib.util.spec_from_file_location("__ptxgen_user__", path)
+    assert spec
+    assert spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # As `python file.py` does.
+    spec.loader.exec_module(module)
+    kernels = {key: value for key, value in vars(module).items() if isinstance(value, Kernel)}
+    if name in kernels:
+        return kernels[name]
+    if not name:
+        raise InputError(f"Name the kernel too, as {path}:NAME. The file has: {', '.join(kernels) or 'none'}.")
+    if name in vars(module):
+        raise InputError(f"{name} in {path} is not a kernel; put @kernel above it.")
+    raise unknown("kernel", name, kernels)
+
+
+@contextlib.contextmanager
+def _users_code() -> Iterator[None]:
+    """What it prints stays out of the PTX, and what it raises is reported at its line."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except PtxgenError:
+        raise
+    except SyntaxError as error:
+        raise InputError(f"SyntaxError: {error.msg}", f"{error.filename}:{error.lineno}:") from None
+    except Exception as error:
+        _, line = authors_traceback(error.__traceback__)
+        raise InputError(f"{type(error).__name__}: {error}", line.quote() if line else "") from None

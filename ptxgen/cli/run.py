@@ -1,0 +1,79 @@
+"""`ptxgen run`."""
+
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ptxgen.cli.resolve import say
+from ptxgen.errors import InputError
+from ptxgen.files import write_files
+from ptxgen.isa.targets import Target
+
+if TYPE_CHECKING:
+    from ptxgen.runtime.device import Device
+    from ptxgen.sim.profiler import LineCounts
+
+
+def run(
+    case_file: Annotated[Path, typer.Argument(metavar="CASE.json", help="The PTX, the launch and its arguments.")],
+    device: Annotated[str | None, typer.Option("--device", "-d", help="cuda, cuda:N, sim or sim:TARGET.")] = None,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help="Look for races on shared memory.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Count runs, bank conflicts and sectors by line.")] = False,
+    max_steps: Annotated[int | None, typer.Option(min=1, help="The simulator's limit on instructions.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Save each buffer here, as argN.npy.")] = None,
+) -> None:
+    """Launch a case, and compare its buffers with what it expects."""
+    from ptxgen.runtime.case import Buffer, Case
+    from ptxgen.runtime.simulator import Simulator
+
+    case = Case.read(case_file)
+    options = {"sanitize": sanitize, "profile": profile, "max_steps": max_steps}
+    chosen = _device(device, case.program.target, {name: value for name, value in options.items() if value})
+    buffers = case.run(chosen)
+    if output:
+        write_files({output / f"arg{position}.npy": _npy(values) for position, values in buffers.items()})
+    if profile and isinstance(chosen, Simulator):
+        _print_profile(chosen.last_profile)
+
+    differences = {
+        position: argument.expectation.difference(buffers[position])
+        for position, argument in enumerate(case.arguments)
+        if isinstance(argument, Buffer) and argument.expectation
+    }
+    for position, difference in differences.items():
+        if difference:
+            say(f"Argument {position}: {difference}")
+    matched = sum(difference is None for difference in differences.values())
+    say(f"Ran {case.entry} on {chosen}: {matched} of {len(differences)} expected buffers match.")
+    raise typer.Exit(matched < len(differences))
+
+
+def _device(name: str | None, target: Target, simulator_options: dict[str, Any]) -> "Device":
+    from ptxgen.runtime.select import open_device, requested_name
+    from ptxgen.runtime.simulator import Simulator
+
+    if not simulator_options:
+        return open_device(name, target)
+    name = requested_name(name) or "sim"
+    if name.startswith("cuda"):
+        raise InputError("--sanitize, --profile and --max-steps need the simulator; pass --device sim.")
+    return Simulator(open_device(name, target).target, **simulator_options)
+
+
+def _npy(values: Any) -> bytes:
+    import numpy as np
+
+    from ptxgen.runtime.case import stored_as_bits
+
+    file = io.BytesIO()
+    np.save(file, values.view(f"u{values.itemsize}") if stored_as_bits(values.dtype) else values)
+    return file.getvalue()
+
+
+def _print_profile(lines: "dict[int, LineCounts]") -> None:
+    print(f"{'line':>6} {'warp runs':>10} {'conflicts':>10} {'bytes used':>11} {'bytes moved':>12}  instruction")
+    for line, counts in sorted(lines.items()):
+        conflicts, used, moved = (n or "" for n in (counts.bank_conflicts, counts.bytes_used, counts.bytes_moved))
+        print(f"{line:>6} {counts.warps:>10} {conflicts:>10} {used:>11} {moved:>12}  {counts.spelling}")

@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import pytest
+from support.running import module
+
+from ptxgen.cli import check
+
+
+def test_a_kernel_is_checked_and_assembled(cli):
+    done = cli("check gemm_nvfp4 --target sm_120a")
+    assert done.code == 0
+    assert "0 bytes of spills" in done.out
+
+
+def test_a_kernel_on_the_wrong_target_is_a_finding(cli):
+    done = cli("check gemm_nvfp4 --target sm_120")
+    assert done.code == 1
+    assert 'use target="sm_120a"' in done.err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_passes_ptxas(cli, encoding):
+    Path("k.ptx").write_bytes(module("popc.b32 %r0, %t;").replace("\n", "\r\n").encode(encoding))
+    assert cli("check k.ptx")[::2] == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (module("cvt.rn.satfinite.e4m3x2.f32 %h0, %r0, %r1;", "sm_80"), "--no-ptxas", "It needs sm_89 or later"),
+        (module("add.u32 %r0, %r1, %out;"), "--no-ptxas", "k.ptx:8: add.u32"),
+        (module("ret;").replace("8.8", "8.0"), "--no-ptxas", "needs .version 8.7"),
+        (module("ret;"), "--no-ptxas --target sm_121a", "does not run on sm_121a"),
+        (module("ret"), "--no-ptxas", "k.ptx:9:"),
+        (module("ld.globl.u32 %r0, [%out];"), "", "k.ptx, line 8"),
+    ],
+    ids=range(6),
+)
+def test_a_fault_in_a_file_is_a_finding(cli, text, options, message):
+    Path("k.ptx").write_text(text)
+    done = cli(f"check k.ptx {options}")
+    assert (done.code, done.out) == (1, "")
+    assert message in done.err
+
+
+def test_without_ptxas_it_says_what_was_not_checked(cli, monkeypatch):
+    monkeypatch.setattr(check, "find_tool", lambda name: None)
+    Path("k.ptx").write_text(module("popc.b32 %r0, %t;"))
+    done = cli("check k.ptx")
+    assert done.code == 0
+    assert "ptxas did not run" in done.out
+    assert "Not checked: popc.b32" in done.err
+    assert "ptxas was not found" in done.err
+
+
+@pytest.mark.parametrize("arguments", ["absent.ptx", "gemm", "gemm_nvfp4 --target sm_999", "binary.ptx"])
+def test_bad_input_is_not_a_finding(cli, arguments):
+    Path("binary.ptx").write_bytes(b"\x7fELF\xff")
+    assert cli(f"check {arguments}").code == 2

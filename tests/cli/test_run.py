@@ -1,0 +1,116 @@
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from ptxgen import Ptr, Reg, f32, kernel, u32
+
+X = np.array([1, np.nan, -3, np.inf], np.float32)
+INPUT, OUTPUT = {"file": "x.npy"}, {"zeros": [4], "dtype": "float32", "expect": "y.npy"}
+SCALARS = [{"u32": 4}, {"f32": 0.5}]
+
+
+@kernel
+def scale(k, x: Ptr[f32], y: Ptr[f32], count: Reg[u32], factor: Reg[f32]):
+    k.st(y + k.tid.x, k.ld(x + k.tid.x) * factor, when=k.tid.x < count)
+
+
+def write_case(expected=X / 2, encoding="utf-8", **changes):
+    folder = Path("a case")
+    folder.mkdir(exist_ok=True)
+    (folder / "k.ptx").write_bytes(scale.build("sm_90a").ptx.replace("\n", "\r\n").encode(encoding))
+    np.save(folder / "x.npy", X)
+    np.save(folder / "y.npy", expected)
+    case = {"ptx": "k.ptx", "grid": [1, 1, 1], "block": [4, 1, 1], "args": [INPUT, OUTPUT, *SCALARS]} | changes
+    (folder / "case.json").write_bytes(json.dumps(case).encode(encoding))
+    return "run 'a case/case.json'"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_case_runs_on_its_own_target_and_saves_its_buffers(cli, encoding):
+    done = cli(f"{write_case(encoding=encoding)} --sanitize -o out")
+    assert done.code == 0
+    assert "sim:sm_90a" in done.err
+    assert sorted(path.name for path in Path("out").iterdir()) == ["arg0.npy", "arg1.npy"]
+    np.testing.assert_array_equal(np.load("out/arg1.npy"), X / 2, strict=True)
+
+
+def test_a_difference_exits_1_unless_it_is_within_the_tolerance(cli):
+    off = X / 2 + np.float32([0, 0, 0.01, 0])
+    done = cli(write_case(off))
+    assert done.code == 1
+    assert "Argument 1: 1 of 4 values differ from y.npy; the first, at [2], is -1.5" in done.err
+    assert cli(write_case(off, args=[INPUT, OUTPUT | {"atol": 0.02}, *SCALARS])).code == 0
+    assert cli(write_case(off, args=[INPUT, OUTPUT | {"rtol": 0.001}, *SCALARS])).code == 1
+
+
+def test_large_integers_are_compared_exactly(cli):
+    args = [INPUT, OUTPUT | {"zeros": [2], "dtype": "uint64"}, *SCALARS]
+    assert cli(write_case((X / 2).view(np.uint64)[[1, 1]], args=args)).code == 1
+    bits = np.array([0x7FFFFFFF_3F000000, (X / 2).view(np.uint64)[1]], np.uint64)
+    assert [cli(write_case(bits + off, args=args)).code for off in (0, 1)] == [0, 1]
+
+
+def test_bf16_is_stored_as_its_bits(cli):
+    args = [INPUT, OUTPUT | {"zeros": [8], "dtype": "bfloat16"}, {"u32": 1}, {"f32": 0.5}]
+    expected = np.array([0, 0.5, 0, 0, 0, 0, 0, 0], ml_dtypes.bfloat16)
+    assert cli(f"{write_case(expected.view(np.uint16), args=args)} -o out").code == 0
+    np.testing.assert_array_equal(np.load("out/arg1.npy"), expected.view(np.uint16), strict=True)
+    assert cli(write_case(expected, args=args)).code == 0
+
+
+def test_a_fault_exits_1(cli):
+    done = cli(write_case(block=[5]))
+    assert done.code == 1
+    assert "Thread (4, 0, 0)" in done.err
+    assert cli(f"{write_case()} --max-steps 3").code == 1
+
+
+def test_profile_prints_the_counts_of_each_line(cli):
+    rows = [line.split() for line in cli(f"{write_case()} --profile").out.splitlines()]
+    assert [row[1:] for row in rows if row[-1] == "ld.global.f32"] == [["1", "16", "32", "ld.global.f32"]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"gird": [1]}, "Did you mean 'grid'"),
+        ({"grid": "1"}, '"grid" must be a list'),
+        ({"grid": [0]}, "no blocks"),
+        ({"grid": [[1], 2]}, "whole numbers"),
+        ({"block": [2048]}, "out of range"),
+        ({"shared": 10**6}, "dynamic shared"),
+        ({"entry": "scael"}, "Did you mean 'scale'"),
+        ({"ptx": "absent.ptx"}, "Cannot read"),
+        ({"ptx": "a\0b"}, "Cannot read"),
+        ({"args": [INPUT]}, "takes 4 arguments"),
+        ({"args": [INPUT, OUTPUT, {"u32": -1}, {"f32": 1}]}, "Argument 2: The value is u32"),
+        ({"args": [INPUT, OUTPUT, {"u64": 4}, {"f32": 1}]}, "as u32, not u64"),
+        ({"args": [INPUT, OUTPUT, {"u32": 4}, {"u32": 1}]}, "as f32, not u32"),
+        ({"args": [INPUT, OUTPUT, INPUT, {"f32": 1}]}, "not a pointer"),
+        ({"args": [7, OUTPUT, *SCALARS]}, "must be a JSON object"),
+        ({"args": [{"file": "k.ptx"}, OUTPUT, *SCALARS]}, "not a whole .npy file"),
+        ({"args": [INPUT, OUTPUT | {"expcet": "y.npy"}, *SCALARS]}, "Did you mean 'expect'"),
+        ({"args": [INPUT, OUTPUT | {"zeros": [5]}, *SCALARS]}, "y.npy has shape (4,)"),
+        ({"args": [INPUT, OUTPUT | {"zeros": [10**15]}, *SCALARS]}, "fits in memory"),
+        ({"args": [INPUT, OUTPUT | {"dtype": "object"}, *SCALARS]}, "does not hold numbers"),
+        ({"args": [INPUT, OUTPUT | {"atol": -1}, *SCALARS]}, "0 or more"),
+    ],
+)
+def test_a_bad_case_exits_2_with_its_cause(cli, changes, message):
+    done = cli(f"{write_case(**changes)} -o out")
+    assert done.code == 2
+    assert message in done.err
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--device sim:sm_80", "does not run on sm_80"), ("--device cuda --sanitize", "need the simulator")],
+)
+def test_an_unfit_device_exits_2(cli, options, message):
+    done = cli(f"{write_case()} {options}")
+    assert done.code == 2
+    assert message in done.err
