@@ -9,6 +9,7 @@ from ptxgen.builder.values import Reg, T, Var, as_operand, compute, fresh
 from ptxgen.errors import BuildError
 from ptxgen.ir.nodes import Comment
 from ptxgen.ir.scope import Symbol
+from ptxgen.isa.table import lookup
 from ptxgen.isa.targets import Target
 from ptxgen.isa.types import Scalar, Type, plain, u32
 
@@ -49,6 +50,10 @@ class Base:
     @property
     def laneid(self) -> Reg[u32]:
         return _special(self._emitter, "%laneid")
+
+    def require(self, spelling: str) -> None:
+        """Fail here if the target lacks an instruction, before some lesser one is blamed."""
+        lookup(spelling)[0].require(self.target)
 
     def comment(self, text: str) -> None:
         """Start a paragraph of the PTX."""

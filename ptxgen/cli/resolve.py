@@ -13,7 +13,7 @@ from ptxgen.builder.kernel import Kernel
 from ptxgen.builder.origin import authors_traceback
 from ptxgen.errors import InputError, PtxgenError, TargetError, unknown
 from ptxgen.ir.program import Program
-from ptxgen.isa.targets import DEFAULT_TARGET, Target
+from ptxgen.isa.targets import Target
 
 Params = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set a parameter of the kernel.")
@@ -53,20 +53,10 @@ def build(name: str, target: Target, settings: list[str] | None) -> Program:
     if not file.endswith(".py"):
         if name not in catalogue():
             raise unknown("kernel", name, catalogue())
-        return _build_library_kernel(catalogue()[name], target, texts)
+        return catalogue()[name].build(target, **catalogue()[name]._parse_params(texts))
     with _users_code():
         kernel = _kernel_in(Path(file), function)
         return kernel.build(target, **kernel._parse_params(texts))
-
-
-def _build_library_kernel(kernel: Kernel, target: Target, texts: dict[str, str]) -> Program:
-    try:
-        return kernel.build(target, **kernel._parse_params(texts))
-    except TargetError as error:
-        # The first thing that a target lacks may not be the last.
-        if DEFAULT_TARGET.name not in error.message:
-            error.message += f"\n`ptxgen list` shows the targets of {kernel.name}, for example {DEFAULT_TARGET}."
-        raise
 
 
 def _kernel_in(path: Path, name: str) -> Kernel:

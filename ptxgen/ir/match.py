@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ptxgen.errors import BuildError, TargetError, UnsupportedError
+from ptxgen.errors import BuildError, UnsupportedError
 from ptxgen.ir import nodes
 from ptxgen.ir.printer import format_operand
 from ptxgen.ir.scope import Symbol
@@ -38,8 +38,7 @@ def match(instruction: nodes.Instruction, target: Target, find: Find) -> Variant
                 problems.append((position, f"Operand {name} of {spelling} {problem}."))
                 break
         else:
-            if not variant.needs.met_by(target):
-                raise TargetError(f"{spelling} does not exist on {target}.\n{variant.needs.advice(target)}")
+            variant.require(target)
             return variant
     raise BuildError(max(problems, key=lambda problem: problem[0])[1])
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from attrs import field, frozen
 
+from ptxgen.errors import TargetError
 from ptxgen.isa.operands import Slot, parse_slots
 from ptxgen.isa.targets import TARGETS, Target, Version
 
@@ -56,6 +57,10 @@ class Variant:
     @property
     def slots(self) -> dict[str, Slot]:
         return self.results | self.sources
+
+    def require(self, target: Target) -> None:
+        if not self.needs.met_by(target):
+            raise TargetError(f"{self.spelling} does not exist on {target}.\n{self.needs.advice(target)}")
 
 
 @frozen

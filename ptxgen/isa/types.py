@@ -88,10 +88,15 @@ def _special_registers() -> dict[str, Type]:
     vectors = "tid ntid ctaid nctaid clusterid nclusterid cluster_ctaid cluster_nctaid"
     words = (
         "laneid warpid nwarpid smid nsmid lanemask_eq lanemask_le lanemask_lt lanemask_ge lanemask_gt clock clock_hi "
-        "globaltimer_lo globaltimer_hi cluster_ctarank cluster_nctarank total_smem_size dynamic_smem_size"
+        "globaltimer_lo globaltimer_hi cluster_ctarank cluster_nctarank total_smem_size dynamic_smem_size "
+        "aggr_smem_size"
     )
     names = [f"{vector}.{axis}" for vector in vectors.split() for axis in "xyz"] + words.split()
-    return {f"%{name}": u32 for name in names} | {"%clock64": u64, "%globaltimer": u64, "%gridid": u64, "WARP_SZ": u32}
+    names += [f"envreg{i}" for i in range(32)] + [f"pm{i}" for i in range(8)]
+    names += [f"reserved_smem_offset_{end}" for end in ("begin", "end", "cap", "0", "1")]
+    wide = ["clock64", "globaltimer", "gridid", "current_graph_exec", *(f"pm{i}_64" for i in range(8))]
+    registers: dict[str, Type] = {"WARP_SZ": u32, "%is_explicit_cluster": pred}
+    return registers | {f"%{name}": u32 for name in names} | {f"%{name}": u64 for name in wide}
 
 
 SPECIAL_REGISTERS = _special_registers()

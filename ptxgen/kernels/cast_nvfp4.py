@@ -79,6 +79,7 @@ def quantize_nvfp4(
     dtype: FloatName = "bf16",
 ) -> None:
     """Quantise x to packed e2m1, with an e4m3 scale for each 16 values in the interleaved 128x4 layout."""
+    k.require("cvt.rn.satfinite.e2m1x2.f32")
     group = _Group.of_thread(k, rows, columns)
     scale_slot = scales + group.scale_offset
     with k.if_(group.exists):
@@ -114,6 +115,7 @@ def dequantize_nvfp4(
     out_dtype: FloatName = "f32",
 ) -> None:
     """Restore NVFP4 data, with its scales in the interleaved 128x4 layout, to floats."""
+    k.require("cvt.rn.f16x2.e2m1x2")
     group = _Group.of_thread(k, rows, columns)
     k.ret(when=~group.exists)
 

@@ -15,6 +15,8 @@ from ptxgen.layout.scales import ceil_div
 
 TILE_M = 128
 
+_MMA = "mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3"
+
 
 @kernel(block=lambda tile_n, **_: Tiling(TILE_M, tile_n).threads)
 def gemm_nvfp4(
@@ -35,6 +37,7 @@ def gemm_nvfp4(
     stages: Literal[2, 3, 4, 5] = 3,
 ) -> None:
     """out[m, n] = a[m, depth] @ b[n, depth].T on NVFP4 operands, with block-scaled tensor cores."""
+    k.require(_MMA)
     tiles = Tiling(TILE_M, tile_n)
     k.comment("This block's tile; neighbouring blocks share their rows of B")
     block, tiles_down = k.ctaid.x, ceil_div(m, TILE_M)

@@ -152,8 +152,8 @@ def _reinterpret(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 def _zeros(shape: list[int] | int, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
         return np.zeros(shape, dtype)
-    except (TypeError, ValueError, MemoryError) as error:
-        raise InputError(f'"zeros" must be a shape that fits in memory, not {shape}: {error}.') from None
+    except (TypeError, ValueError, MemoryError):
+        raise InputError(f'"zeros" must be a shape of whole numbers that fits in memory, not {shape}.') from None
 
 
 def _load(path: Path) -> NDArray[Any]:

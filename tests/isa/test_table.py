@@ -9,6 +9,7 @@ from ptxgen.ir.program import Program
 from ptxgen.isa.forms import Form
 from ptxgen.isa.table import lookup
 from ptxgen.isa.targets import TARGETS, Version, get_target
+from ptxgen.isa.types import SPECIAL_REGISTERS, raw
 from ptxgen.toolchain.ptxas import Rejected, assemble
 
 LINES = [instance(variant) for variant in VARIANTS]
@@ -82,6 +83,11 @@ def test_table_and_ptxas_both_refuse_wrong_operands(line):
     assert refused_by_table([line], "sm_120a", "8.7") == {line}
     with pytest.raises(Rejected):
         assemble(Program(probe([line], "sm_120a", "8.7")))
+
+
+def test_ptxas_knows_every_special_register_at_its_width():
+    lines = [f"mov.{type_} %{raw(type_)}_0, {name};" for name, type_ in SPECIAL_REGISTERS.items()]
+    assert refused_by_ptxas(lines, "sm_120a", "9.5") == refused_by_table(lines, "sm_120a", "9.5") == set()
 
 
 def test_a_pattern_expands_to_its_choices():

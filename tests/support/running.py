@@ -4,6 +4,7 @@ import numpy as np
 
 from ptxgen import Ptr, kernel
 from ptxgen.formats.elements import as_dtype
+from ptxgen.toolchain.ptxas import assemble
 
 
 def apply(device, function, result_type, *columns):
@@ -23,7 +24,8 @@ def apply(device, function, result_type, *columns):
 
     inputs = [device.array(np.asarray(values, host_type[type_])) for type_, values in columns]
     out = device.empty(count, host_type[result_type])
-    device.load(rows.build(device.target)).launch(out, *(inputs * 3)[:3], grid=-(-count // 128))
+    assemble(program := rows.build(device.target))  # What the builder lets through, ptxas must take too.
+    device.load(program).launch(out, *(inputs * 3)[:3], grid=-(-count // 128))
     return out.numpy()
 
 
