@@ -163,7 +163,7 @@ class _Parser:
                 statements.extend(self.declaration(None))
             elif tokens.next.kind == "directive":
                 statements.append(self.directive())
-            elif not tokens.accept(";"):
+            else:
                 statements.append(self.instruction_or_label())
         return nodes.Block(tuple(statements))
 

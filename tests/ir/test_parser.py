@@ -74,12 +74,13 @@ def test_a_bom_and_windows_line_endings_change_nothing():
         (module("mov.u32 %r0, 1\nret;"), r":9:\nExpected ';', found 'ret'"),
         (module("mov.u32 %r0, 09;"), ":8:\n09 is not"),
         (module(f"mov.u32 %r0, {'9' * 5000};"), "not a 64-bit integer"),
+        (module("{ ret; };"), "Expected an instruction or '}', found ';'"),
         (module("/* ret;"), "never closed"),
         (module("mov.u32 %r0, é;"), "cannot appear in PTX"),
         (module("ret;")[:-1], "found the end of the file"),
         (module("{" * 5000), "nested more than 64 deep"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_text_that_is_not_ptx_is_refused_at_its_line(text, message):
     with pytest.raises(ParseError, match=message):

@@ -40,7 +40,7 @@ def test_every_row_of_the_table_is_decoded_and_every_register_row_runs(sim):
         ("add.u32 %r0, 010, 0b11U", 11),
         ("mov.b32 %r1, 0x80; cvt.s32.s8 %r0, %r1", -128),
         ("st.shared.u8 [tile], 0x80; ld.shared.s8 %r0, [tile]", -128),
-        ("mov.b32 %r0, 1; { .reg .b32 %r0; mov.b32 %r0, 2; }", 1),
+        ("mov.b32 %r0, 1; { .reg .b32 %r0; mov.b32 %r0, 2; } mov.b32 %r1, 0", 1),
         ("setp.lt.s32 %p0|%p1, -1, 0; selp.b32 %r0, 3, 4, !%p1", 3),
     ],
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ptxgen import Ptr, kernel
+from ptxgen import Program, Ptr, kernel
 from ptxgen.formats.elements import as_dtype
 from ptxgen.toolchain.ptxas import assemble
 
@@ -45,5 +45,7 @@ mov.u32 %s, tile; mad.lo.u32 %s, %t, 4, %s;
 def run(device, body, threads=32, initial=None):
     """The words of the buffer afterwards. `body` starts at line 8."""
     buffer = device.array(np.zeros(threads, np.uint32) if initial is None else np.asarray(initial, np.uint32))
-    device.load(module(body, device.target)).launch(buffer, grid=1, block=threads)
+    function = device.load(program := Program(module(body, device.target)))
+    assemble(program)  # The simulator is tested on real PTX alone.
+    function.launch(buffer, grid=1, block=threads)
     return buffer.numpy().tolist()
