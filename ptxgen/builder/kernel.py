@@ -62,8 +62,9 @@ class Kernel:
             raise unknown("parameter", name, params)
         return params[name]
 
-    def _parse_params(self, texts: Mapping[str, str]) -> dict[str, ParamValue]:
-        return {name: self._param(name).parse(text) for name, text in texts.items()}
+    def _build_from_text(self, target: Target, texts: Mapping[str, str]) -> Program:
+        """`build`, with the parameters as a command line gives them."""
+        return self.build(target, **{name: self._param(name).parse(text) for name, text in texts.items()})
 
     def _bind(self, given: Mapping[str, ParamValue]) -> dict[str, ParamValue]:
         values = self.defaults | {name: self._param(name).check(value) for name, value in given.items()}

@@ -53,10 +53,9 @@ def build(name: str, target: Target, settings: list[str] | None) -> Program:
     if not file.endswith(".py"):
         if name not in catalogue():
             raise unknown("kernel", name, catalogue())
-        return catalogue()[name].build(target, **catalogue()[name]._parse_params(texts))
+        return catalogue()[name]._build_from_text(target, texts)
     with _users_code():
-        kernel = _kernel_in(Path(file), function)
-        return kernel.build(target, **kernel._parse_params(texts))
+        return _kernel_in(Path(file), function)._build_from_text(target, texts)
 
 
 def _kernel_in(path: Path, name: str) -> Kernel:

@@ -65,10 +65,10 @@ def _device(name: str | None, target: Target, simulator_options: dict[str, Any])
 def _npy(values: Any) -> bytes:
     import numpy as np
 
-    from ptxgen.runtime.case import stored_as_bits
+    from ptxgen.formats.elements import from_ml_dtypes
 
     file = io.BytesIO()
-    np.save(file, values.view(f"u{values.itemsize}") if stored_as_bits(values.dtype) else values)
+    np.save(file, values.view(f"u{values.itemsize}") if from_ml_dtypes(values.dtype) else values)
     return file.getvalue()
 
 

@@ -22,6 +22,11 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
+def from_ml_dtypes(dtype: np.dtype[Any]) -> bool:
+    """bf16, fp8 and their kin. An `.npy` file cannot name them, so it holds them as unsigned integers."""
+    return dtype.type.__module__ == "ml_dtypes"
+
+
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """A numeric dtype, from NumPy's, ml_dtypes' or PTX's name for it. A PTX name wins: "u8" has 8 bits."""
     if isinstance(dtype, str) and dtype in _DTYPES:
@@ -31,7 +36,7 @@ def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     except (TypeError, ValueError, SyntaxError):
         guess = nearest(str(dtype), [known.name for known in _DTYPES.values()]) or "float32"
         raise InputError(f"Unknown dtype {dtype!r}. Did you mean {guess!r}?") from None
-    if found.kind not in "biufc" and found.type.__module__ != "ml_dtypes":
+    if found.kind not in "biufc" and not from_ml_dtypes(found):
         raise InputError(f"An array of {found} does not hold numbers; use a dtype such as float32 or uint8.")
     return found if found.isnative else found.newbyteorder("=")
 

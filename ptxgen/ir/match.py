@@ -1,6 +1,6 @@
 """Holding one instruction against the table. The builder, `ptxgen check` and the simulator all come through here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 
 from ptxgen.errors import BuildError, UnsupportedError
 from ptxgen.ir import nodes
@@ -53,8 +53,8 @@ def _problem(slot: Slot, operand: nodes.Operand, is_result: bool, find: Find) ->
         match slot:
             case Value():
                 _check_value(slot, unwrap(operand), is_result, find)
-            case Values(items) | Either(items):
-                for item, element in zip(items, _elements(slot, operand), strict=True):
+            case Values() | Either():
+                for item, element in elements(slot, operand):
                     _check_value(item, element, is_result, find)
             case Memory(space):
                 _check_address(space, operand, find)
@@ -81,11 +81,12 @@ def _symbol(operand: nodes.Operand, find: Find) -> Symbol:
     return symbol
 
 
-def _elements(slot: Values | Either, operand: nodes.Operand) -> Sequence[nodes.Operand]:
-    elements = operand.items if isinstance(operand, nodes.Vector | nodes.Pair) else (operand,)
-    if len(elements) != len(slot.items) or isinstance(slot, Either) != isinstance(operand, nodes.Pair):
-        raise _Mismatch(f"needs {len(slot.items)} registers, not {len(elements)}")
-    return elements
+def elements(slot: Values | Either, operand: nodes.Operand) -> Iterator[tuple[Value, nodes.Operand]]:
+    """Each part of a vector or a pair, with what the table expects of it."""
+    parts = operand.items if isinstance(operand, nodes.Vector | nodes.Pair) else (operand,)
+    if len(parts) != len(slot.items) or isinstance(slot, Either) != isinstance(operand, nodes.Pair):
+        raise _Mismatch(f"needs {len(slot.items)} registers, not {len(parts)}")
+    return zip(slot.items, parts, strict=True)
 
 
 def _check_value(slot: Value, operand: nodes.Operand, is_result: bool, find: Find) -> None:

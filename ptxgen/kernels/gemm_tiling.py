@@ -24,7 +24,7 @@ ROW_BYTES = ROW_CHUNKS * CHUNK_BYTES
 
 BANDS = 4
 """The runs of 16 rows that a warp owns of each operand. One is an MMA tile of A, or two of B."""
-WARP_ROWS = 16 * BANDS
+WARP_ROWS = fragments.MMA_M * BANDS
 
 SCALE_COPIERS = SLICES * ATOM.size // CHUNK_BYTES
 """The threads that copy the scales of 128 rows."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ptxgen.errors import InputError, unknown
 from ptxgen.files import read_text
-from ptxgen.formats.elements import as_dtype
+from ptxgen.formats.elements import as_dtype, from_ml_dtypes
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Program
 from ptxgen.isa.types import TYPES, fits
@@ -121,7 +121,7 @@ def _argument(item: object, param: nodes.Variable, folder: Path) -> Buffer | byt
         return Buffer(initial, None)
     name = _field(fields, "expect", str)
     expected = _load(folder / name)
-    if stored_as_bits(initial.dtype) and expected.dtype.kind == "u":
+    if from_ml_dtypes(initial.dtype) and expected.dtype.kind == "u":
         expected = _reinterpret(expected, initial.dtype)
     if expected.size != initial.size:
         raise InputError(f"The buffer has shape {initial.shape}, but {name} has shape {expected.shape}.")
@@ -136,11 +136,6 @@ def _scalar(name: str, value: float, param: nodes.Variable) -> bytes:
     if given.bits != 8 * param.nbytes or not (param.dims or fits(given, TYPES.get(param.type, given))):
         raise InputError(f"The kernel declares {param.name} as {param.type}, not {name}.")
     return pack_scalar(value, given, "The value")
-
-
-def stored_as_bits(dtype: np.dtype[Any]) -> bool:
-    """An `.npy` file cannot name bf16 or fp8, so these are stored as unsigned integers."""
-    return dtype.type.__module__ == "ml_dtypes"
 
 
 def _reinterpret(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -1,8 +1,8 @@
 """The state of the blocks that run together."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Literal, SupportsInt
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, SupportsInt, TypeVar
 
 import numpy as np
 from attrs import frozen
@@ -13,6 +13,8 @@ from ptxgen.sim.storage import POISON, Array, GlobalMemory, Mask
 
 SHARED_BASE = 1024
 """The first shared address. It is not 0 on recent GPUs, and a kernel must not assume that it is."""
+
+_Unit = TypeVar("_Unit")
 
 
 class LaneFault(Exception):
@@ -90,9 +92,14 @@ class Batch:
         self.registers: list[Array] = [poison[dtype] for dtype in register_types]
         self.shared_stride = -(-launch.shared_bytes // 128) * 128
         self.shared = np.full(len(blocks) * self.shared_stride, POISON, np.uint8)
-        self.units: dict[type, Any] = {}
-        """The state of each unit that keeps some, by its class."""
+        self._units: dict[object, Any] = {}
         self._constants: dict[tuple[int, np.dtype[Any]], Array] = {}
+
+    def unit(self, make: "Callable[[Batch], _Unit]") -> _Unit:
+        """The state that a family of instructions keeps for this batch, made on first use."""
+        if make not in self._units:
+            self._units[make] = make(self)
+        return self._units[make]
 
     def constant(self, bits: int, dtype: np.dtype[Any]) -> Array:
         if (bits, dtype) not in self._constants:

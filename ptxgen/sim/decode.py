@@ -9,7 +9,7 @@ from attrs import field, frozen
 from ptxgen.errors import UnsupportedError
 from ptxgen.ir import nodes
 from ptxgen.ir.check import check_instruction
-from ptxgen.ir.match import SINK, unwrap
+from ptxgen.ir.match import SINK, elements, unwrap
 from ptxgen.ir.program import Program
 from ptxgen.ir.scope import Scope, Symbol, walk
 from ptxgen.isa import types
@@ -111,7 +111,7 @@ class Code:
         if isinstance(slot, Value):
             return self._value(unwrap(operand), slot.type, scope)
         if isinstance(slot, Values):
-            parts = [self._value(part, item.type, scope) for item, part in _zip(slot, operand)]
+            parts = [self._value(part, item.type, scope) for item, part in elements(slot, operand)]
             return lambda batch: [read(batch) for read in parts]
         if isinstance(slot, Memory):
             assert isinstance(operand, nodes.Address)
@@ -152,7 +152,7 @@ class Code:
 
     def _writer(self, slot: Slot, operand: nodes.Operand, scope: Scope) -> Writer:
         if isinstance(slot, Values | Either):
-            parts = [self._writer(item, part, scope) for item, part in _zip(slot, operand)]
+            parts = [self._writer(item, part, scope) for item, part in elements(slot, operand)]
 
             def write_each(batch: Batch, values: list[Array]) -> None:
                 for write, value in zip(parts, values, strict=True):
@@ -177,10 +177,6 @@ def _symbol(operand: nodes.Operand, scope: Scope) -> Symbol:
     symbol = scope.find(str(operand))
     assert symbol, "the table's check has seen every name"
     return symbol
-
-
-def _zip(slot: Values | Either, operand: nodes.Operand) -> "zip[tuple[Value, nodes.Operand]]":
-    return zip(slot.items, operand.items if isinstance(operand, nodes.Vector | nodes.Pair) else [operand], strict=True)
 
 
 def _constant(constant: int | nodes.Float, type_: types.Type) -> Reader:

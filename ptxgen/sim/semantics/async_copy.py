@@ -29,12 +29,6 @@ class _Queue:
         self.copies: list[_Copy] = []
 
 
-def _queue(batch: Batch) -> _Queue:
-    if _Queue not in batch.units:
-        batch.units[_Queue] = _Queue(batch)
-    return batch.units[_Queue]
-
-
 def _issue(batch: Batch, destinations: Array, sources: Array, sizes: Array, limit: Array | None = None) -> None:
     size, lanes = int(sizes[0]), batch.active_lanes()
     if limit is None:
@@ -55,16 +49,16 @@ def _issue(batch: Batch, destinations: Array, sources: Array, sizes: Array, limi
     offsets = shared_offsets(batch, lanes, batch.pick(destinations), size)
     batch.notify(Access("issue", "shared", lanes, offsets, size, data))
     rows_of(batch.shared, size)[offsets // size] = np.void(bytes([POISON] * size))
-    queue = _queue(batch)
+    queue = batch.unit(_Queue)
     queue.copies.append(_Copy(lanes, offsets, data, queue.committed[lanes]))
 
 
 def _commit(batch: Batch) -> None:
-    _queue(batch).committed += batch.active_mask()
+    batch.unit(_Queue).committed += batch.active_mask()
 
 
 def _wait(batch: Batch, pending: Array | int) -> None:
-    queue, active = _queue(batch), batch.active_mask()
+    queue, active = batch.unit(_Queue), batch.active_mask()
     finished = queue.committed - pending
     waiting = []
     for copy in queue.copies:

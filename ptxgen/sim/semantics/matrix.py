@@ -73,7 +73,7 @@ def _scales(register: Array, byte_id: Array, thread_id: Array, row_halves: int, 
 class _OperandCache:
     """A fragment serves several MMAs in a row, so it is decoded once."""
 
-    def __init__(self) -> None:
+    def __init__(self, _: Batch) -> None:
         self._entries: dict[object, tuple[list[Array], Array]] = {}
 
     def get(self, form: object, arrays: list[Array], decode: Callable[[], Array]) -> Array:
@@ -96,8 +96,7 @@ def mma(variant: Variant) -> Compute:
             scales = _scales(scale, selector[0], selector[1], len(registers) // 2, count, scale_type)
             return (values.reshape(*scales.shape, -1) * scales[..., None]).reshape(values.shape)
 
-        operands: _OperandCache = batch.units.setdefault(_OperandCache, _OperandCache())
-        return operands.get((name, scale_type, count), [*registers, scale, *selector], decode)
+        return batch.unit(_OperandCache).get((name, scale_type, count), [*registers, scale, *selector], decode)
 
     def run(
         batch: Batch,
