@@ -13,6 +13,7 @@ __all__ = [
     "NoGpuError",
     "ParseError",
     "PtxgenError",
+    "SpellingError",
     "TargetError",
     "ToolError",
     "UnsupportedError",
@@ -64,6 +65,10 @@ class BuildError(PtxgenError):
 
 class TargetError(BuildError):
     """A kernel needs something that its target lacks."""
+
+
+class SpellingError(BuildError):
+    """PTX has no instruction with that name and those qualifiers."""
 
 
 class UnsupportedError(BuildError):

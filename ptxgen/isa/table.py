@@ -1,31 +1,89 @@
-"""Looking a spelling up in the instruction table."""
+"""Looking a spelling up in the instruction table. Rows are matched, not expanded: `ld` alone has 100,000s of forms."""
 
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, lru_cache
 
-from ptxgen.errors import UnsupportedError, nearest
-from ptxgen.isa.forms import Variant
+from ptxgen.errors import SpellingError, UnsupportedError, nearest
+from ptxgen.isa.forms import Family, Form, Variant, role
 from ptxgen.isa.rows import FAMILIES
+from ptxgen.isa.rows.uncovered import is_uncovered
+
+_LONGEST_NAME = 6
+_MOST_QUALIFIERS = 24
 
 
 @cache
-def table() -> dict[str, list[Variant]]:
-    """Every spelling, with the operand lists that it takes."""
-    variants: dict[str, list[Variant]] = {}
+def instructions() -> dict[str, list[tuple[Family, Form]]]:
+    """The rows of each instruction, by its name."""
+    rows: dict[str, list[tuple[Family, Form]]] = {}
     for family in FAMILIES:
         for form in family.forms:
-            for variant in form.variants():
-                variants.setdefault(variant.spelling, []).append(variant)
-    return variants
+            for name in form.names:
+                rows.setdefault(name, []).append((family, form))
+    return rows
 
 
-def lookup(spelling: str) -> list[Variant]:
-    if variants := table().get(spelling):
+def _readings(spelling: str) -> Iterator[tuple[str, Form, list[str]]]:
+    """Each row whose name the spelling starts with, the longest names first, and the words that follow."""
+    words = spelling.split(".")[:_MOST_QUALIFIERS]
+    for length in range(min(len(words), _LONGEST_NAME), 0, -1):
+        name = ".".join(words[:length])
+        for _, form in instructions().get(name, ()):
+            yield name, form, words[length:]
+
+
+@lru_cache(maxsize=1 << 14)
+def find(spelling: str) -> tuple[Variant, ...]:
+    """The operand lists that a spelling takes; none if the table lacks it."""
+    found: list[Variant] = []
+    for name, form, words in _readings(spelling):
+        if (qualifiers := form.arrange(words)) is not None:
+            found += form.variants(name, qualifiers)
+    return tuple(found)
+
+
+def lookup(spelling: str) -> tuple[Variant, ...]:
+    if variants := find(spelling):
         return variants
-    raise UnsupportedError(_not_found(spelling))
+    if is_uncovered(spelling):
+        raise UnsupportedError(f"{spelling} is not in ptxgen's instruction table, which leaves out its kind.")
+    guess = nearest_spelling(spelling)
+    raise SpellingError(f"There is no instruction {spelling}." + (f" The nearest is {guess}." if guess else ""))
 
 
-@cache
-def _not_found(spelling: str) -> str:
-    opcode = spelling.partition(".")[0]
-    guess = nearest(spelling, [known for known, (first, *_) in table().items() if first.opcode == opcode])
-    return f"{spelling} is not in ptxgen's instruction table." + (f" The nearest that is: {guess}." if guess else "")
+@lru_cache(maxsize=256)
+def nearest_spelling(spelling: str) -> str | None:
+    opcode, dot, rest = spelling.partition(".")
+    if close := nearest(spelling, [name for name in instructions() if find(name)], 0.85):
+        return close
+    if not any(_readings(spelling)):
+        names = [name for name in instructions() if name.partition(".")[0] == opcode]
+        if names:
+            length = max(name.count(".") for name in names) + 1
+            name = nearest(".".join(spelling.split(".")[:length]), names, 0) or names[0]
+            spelling = ".".join([name, *spelling.split(".")[name.count(".") + 1 :]])
+        else:
+            spelling = f"{nearest(opcode, instructions(), 0.6)}{dot}{rest}"
+    repairs = [(*_repair(form, words), name) for name, form, words in _readings(spelling)]
+    ranked = sorted(repairs, key=lambda repair: repair[0] - 1.5 * repair[2].count("."))
+    return next((guess for _, words, name in ranked if find(guess := ".".join((name, *words)))), None)
+
+
+def _repair(form: Form, words: list[str]) -> tuple[float, list[str]]:
+    """The spelling of a form that keeps most of `words`, and a cost for what it changes. Types are changed last."""
+    chosen, strays = [""] * len(form.groups), []
+    for word in words:
+        place = next((i for i, group in enumerate(form.groups) if not chosen[i] and word in group.words), None)
+        if place is None:
+            strays.append(word)
+        else:
+            chosen[place] = word
+    cost = sum(3.0 if role(word) else 2.0 for word in strays)
+    for word in strays:
+        free = {w: i for i, group in reversed(list(enumerate(form.groups))) if not chosen[i] for w in group.words}
+        if similar := nearest(word, free, 0.6):
+            chosen[free[similar]] = similar
+            cost -= 1
+    cost += sum(not word and not group.optional for word, group in zip(chosen, form.groups, strict=True))
+    filled = (word or group.choices[0] for word, group in zip(chosen, form.groups, strict=True))
+    return cost, list(filter(None, filled))

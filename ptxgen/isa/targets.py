@@ -29,7 +29,17 @@ class Version(NamedTuple):
         return f"{self.major}.{self.minor}"
 
 
-@frozen
+_LAST_MINORS = {6: 5, 7: 8, 8: 8, 9: 5}
+VERSIONS = tuple(Version(major, minor) for major, last in _LAST_MINORS.items() for minor in range(last + 1))[3:]
+
+
+def parse_version(text: str) -> Version:
+    if text not in map(str, VERSIONS):
+        raise unknown("PTX version", text, VERSIONS)
+    return Version.parse(text)
+
+
+@frozen(cache_hash=True)
 class Target:
     """A `.target`. Plain ones run on later GPUs too, `f` ones within their family, and `a` ones on one chip."""
 

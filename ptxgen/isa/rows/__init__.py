@@ -1,5 +1,20 @@
 """The rows of the instruction table, a module for each chapter."""
 
-from ptxgen.isa.rows import control, convert, matrix, memory, scalar
+from ptxgen.isa.rows import (
+    atomic,
+    control,
+    convert,
+    copy,
+    floats,
+    integer,
+    logic,
+    matrix,
+    memory,
+    sync,
+    tcgen05,
+    wgmma,
+    wmma,
+)
 
-FAMILIES = (*scalar.FAMILIES, *convert.FAMILIES, *memory.FAMILIES, *matrix.FAMILIES, *control.FAMILIES)
+CHAPTERS = (integer, floats, logic, convert, memory, atomic, copy, sync, control, matrix, wgmma, wmma, tcgen05)
+FAMILIES = tuple(family for chapter in CHAPTERS for family in chapter.FAMILIES)

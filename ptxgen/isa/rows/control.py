@@ -1,21 +1,33 @@
-"""Branches, and what threads do together."""
+"""Control flow, and control of the grid."""
 
 from ptxgen.isa.forms import Family, Form
+from ptxgen.isa.needs import HOPPER, only
 
 FAMILIES = (
-    Family("branch", "Jump, or end the thread.", Form("bra[.uni]", "target:label"), Form("ret|exit")),
     Family(
-        "bar",
-        "Wait for the whole block, or for a number of its threads.",
-        Form("bar.sync", "barrier:u32(0..15)"),
-        Form("bar.sync", "barrier:u32(0..15), threads:u32"),
+        "Branches",
+        "Jump, return or end the thread. `.uni` promises that the whole warp goes one way.",
+        Form("bra [.uni]", "target:label"),
+        Form("ret [.uni]"),
+        Form("exit"),
+    ),
+    Family("Calls", "Call a function; the operands are those that it declares.", Form("call [.uni]")),
+    Family(
+        "Stops and pauses",
+        "Abort the grid, stop in a debugger, sleep, or count a profiler event.",
+        Form("trap|brkpt"),
+        Form("nanosleep .u32", "nanoseconds:u32"),
+        Form("pmevent", "event:#u32(0..15)"),
+        Form("pmevent .mask", "event:#u32(0..65535)"),
     ),
     Family(
-        "shfl",
-        "Read a register of another lane of the warp.",
-        *(
-            Form("shfl.sync.up|down|bfly|idx.b32", f"d:{result} = a:T, lane:T, clamp:T, members:T")
-            for result in ("T", "T|pred")
-        ),
+        "Dependent launch",
+        "Let the next grid start, or wait until the one before has finished.",
+        Form("griddepcontrol .launch_dependents|wait", "", HOPPER),
+    ),
+    Family(
+        "setmaxnreg",
+        "Raise or lower the registers of each thread of a warpgroup.",
+        Form("setmaxnreg.inc|dec .sync.aligned.u32", "count:#u32(24..256..8)", only("8.0", "90a 100f 110f 120f")),
     ),
 )

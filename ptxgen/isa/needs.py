@@ -1,0 +1,102 @@
+"""Where a feature of PTX exists: its targets, and the lowest `.version` on each."""
+
+from collections.abc import Mapping
+from functools import cache
+
+from attrs import frozen
+
+from ptxgen.errors import TargetError
+from ptxgen.isa.targets import TARGETS, Target, Version, get_target
+
+
+@frozen(eq=False)
+class Needs:
+    """`a & b` needs both, and `a | b` either. There is one instance for each value."""
+
+    floors: Mapping[Target, Version]
+    """The feature's own lowest version, which may lie below the target's."""
+
+    @property
+    def ptx(self) -> Version:
+        return min(self.floors.values())
+
+    def met_by(self, target: Target) -> bool:
+        return target in self.floors
+
+    def __and__(self, other: "Needs") -> "Needs":
+        return _both(self, other)
+
+    def __or__(self, other: "Needs") -> "Needs":
+        ours, theirs = self.floors, other.floors
+        return _needs({t: min(f[t] for f in (ours, theirs) if t in f) for t in TARGETS if t in ours or t in theirs})
+
+    def require(self, what: str, target: Target) -> Version:
+        """The lowest version on `target`, or an error that says what would work in its place."""
+        if target not in self.floors:
+            twin = next((t for t in self.floors if t.sm == target.sm), None)
+            way_out = f'; for this GPU use target="{twin}"' if twin else ""
+            raise TargetError(f"{what} does not exist on {target}.\nIt needs {self.where()}{way_out}.")
+        return self.floors[target]
+
+    def describe(self) -> str:
+        later = [
+            f" ({floor} on {target})" for target, floor in self.floors.items() if floor > max(self.ptx, target.ptx)
+        ]
+        return f"{self.where()}, PTX {self.ptx}{''.join(later)}"
+
+    def where(self) -> str:
+        """The targets, in words."""
+        left = list(self.floors)
+        if left == [target for target in TARGETS if target.sm >= left[0].sm]:
+            return f"{left[0]} or later"
+        families = []
+        for first in [target for target in left if target.suffix == "f"]:
+            members = _members(first)
+            if all(member in left for member in members):
+                families.append(f"sm_{first.sm}")
+                left = [target for target in left if target not in members]
+        specific = [f'an "a" or "f" target of the {_either(families)} family'] if families else []
+        return ", or ".join(([_either([target.name for target in left])] if left else []) + specific)
+
+
+def _either(names: list[str]) -> str:
+    return f"{', '.join(names[:-1])} or {names[-1]}" if len(names) > 1 else names[0]
+
+
+def _members(first: Target) -> list[Target]:
+    if first.suffix != "f":
+        return [first]
+    return [target for target in TARGETS if target.suffix and target.family == first.family and target.sm >= first.sm]
+
+
+_INSTANCES: dict[tuple[tuple[Target, Version], ...], Needs] = {}
+
+
+def _needs(floors: dict[Target, Version]) -> Needs:
+    return _INSTANCES.setdefault(tuple(floors.items()), Needs(floors))
+
+
+@cache
+def _both(a: Needs, b: Needs) -> Needs:
+    return _needs({target: max(floor, b.floors[target]) for target, floor in a.floors.items() if target in b.floors})
+
+
+@cache
+def since(ptx: str, sm: int = 75) -> Needs:
+    """On every target from `sm` on."""
+    return _needs({target: Version.parse(ptx) for target in TARGETS if target.sm >= sm})
+
+
+@cache
+def only(ptx: str, names: str) -> Needs:
+    """On the named targets. As in the manual, "103f" takes in the "a" and "f" targets of its family from sm_103 on."""
+    chosen = {member for name in names.split() for member in _members(get_target(f"sm_{name}"))}
+    return _needs({target: Version.parse(ptx) for target in TARGETS if target in chosen})
+
+
+EVERYWHERE = since("6.3")
+"""sm_75 needs PTX 6.3, so that is the floor of all that is older."""
+AMPERE = since("7.0", 80)
+HOPPER = since("7.8", 90)
+BLACKWELL = only("8.6", "100f 110f 120f")
+RUBIN = only("9.4", "107f")
