@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ptxgen.cli import check, diff, generate, listing, run
+from ptxgen.cli import check, diff, generate, isa, listing, run
 from ptxgen.errors import KernelFault, PtxgenError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app.command("list")(listing.list_kernels)
 app.command("gen")(generate.gen)
 app.command("diff")(diff.diff)
 app.command("check")(check.check)
+app.command("isa")(isa.isa)
 app.command("run")(run.run)
 
 

@@ -1,13 +1,14 @@
 """`ptxgen check`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ptxgen.cli.resolve import Params, build, catalogue, say
-from ptxgen.errors import BuildError, InputError, ParseError, UnsupportedError
-from ptxgen.ir.check import problems
+from ptxgen.errors import BuildError, InputError, ParseError, SpellingError, TargetError, UnsupportedError
+from ptxgen.ir.check import problems, way_out
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import DEFAULT_TARGET, Target, get_target
 from ptxgen.toolchain.ptxas import Rejected, assemble
@@ -28,12 +29,15 @@ def check(
     gpu = get_target(target) if target else None
     try:
         program = _program(subject, gpu, params)
-        unjudged = _apply_table(program, gpu)
+        with_ptxas = not no_ptxas and find_tool("ptxas") is not None
+        unjudged = _apply_table(program, gpu, with_ptxas)
         verdict = f"{subject} passes for {gpu or program.target}"
-        if not no_ptxas and find_tool("ptxas"):
-            usage = assemble(program, gpu).usage
+        if with_ptxas:
+            assembly = assemble(program, gpu)
+            if assembly.warnings:
+                say(assembly.warnings)
             print(f"{verdict}: ptxas assembled it.")
-            for name, used in usage.items():
+            for name, used in assembly.usage.items():
                 print(f"  {name}: {used.registers} registers, {used.spill_bytes} bytes of spills")
             return
     except (BuildError, ParseError, Rejected) as error:
@@ -55,12 +59,19 @@ def _program(subject: str, gpu: Target | None, params: list[str] | None) -> Prog
     return Program.read(path)
 
 
-def _apply_table(program: Program, gpu: Target | None) -> list[BuildError]:
-    """Exits on a finding. Returns an error for each spelling that the table does not have."""
+def _apply_table(program: Program, gpu: Target | None, with_ptxas: bool) -> list[BuildError]:
+    """Exits on a finding. Returns an error for each spelling that the table leaves out."""
     found = list(problems(program, gpu))
     findings = [error for error in found if not isinstance(error, UnsupportedError)]
+    if findings and with_ptxas and all(isinstance(error, SpellingError) for error in findings):
+        with contextlib.suppress(Rejected):  # A newer ptxas knows spellings that the table does not.
+            assemble(program, gpu)
+            _report(findings, "ptxas takes this, but the table does not: ")
+            return []
     if findings:
         _report(findings, "")
+        if any(isinstance(error, TargetError) for error in findings):
+            say(way_out(program))
         raise typer.Exit(1)
     return list({error.message: error for error in reversed(found)}.values())[::-1]
 

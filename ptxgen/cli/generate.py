@@ -21,11 +21,14 @@ def gen(
     everything: Annotated[
         bool, typer.Option("--all", help="Every library kernel, with its manifest, for each target (default: all).")
     ] = False,
+    line_info: Annotated[bool, typer.Option("--line-info", help="Add .loc lines that name the Python source.")] = False,
 ) -> None:
     """Write a kernel's PTX, by default to standard output."""
     if everything:
-        if kernel or params or output is None:
-            raise InputError("Use --all as: ptxgen gen --all [--target T]... -o DIR, with no kernel and no -p.")
+        if kernel or params or line_info or output is None:
+            raise InputError(
+                "Use --all as: ptxgen gen --all [--target T]... -o DIR, with no kernel, -p or --line-info."
+            )
         _generate_all(target or [], output)
         return
     if kernel is None:
@@ -33,6 +36,7 @@ def gen(
     if not target or len(target) > 1:
         raise InputError("Give one --target, such as --target sm_120a.")
     program = build(kernel, get_target(target[0]), params)
+    program = program.with_line_info() if line_info else program
     if output is None or str(output) == "-":
         print(program.ptx, end="")
     else:

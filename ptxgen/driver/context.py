@@ -25,6 +25,7 @@ class Constant(IntEnum):
     JIT_ERROR_LOG_BUFFER = 5
     JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6
     JIT_LOG_VERBOSE = 12
+    JIT_GENERATE_LINE_INFO = 13
 
 
 class Context:
@@ -98,7 +99,7 @@ class Context:
             driver.call(call, destination, source, size, _LEGACY_STREAM)
             driver.call("cuStreamSynchronize", _LEGACY_STREAM)
 
-    def load_module(self, ptx: str) -> tuple[int, str]:
+    def load_module(self, ptx: str, line_info: bool = False) -> tuple[int, str]:
         """Compile PTX with the driver's JIT; returns the module and the JIT's log."""
         info, errors = ctypes.create_string_buffer(_LOG_BYTES), ctypes.create_string_buffer(_LOG_BYTES)
         options = {  # A number goes in its slot, not behind a pointer.
@@ -107,6 +108,7 @@ class Context:
             Constant.JIT_ERROR_LOG_BUFFER: ctypes.addressof(errors),
             Constant.JIT_ERROR_LOG_BUFFER_SIZE_BYTES: _LOG_BYTES,
             Constant.JIT_LOG_VERBOSE: 1,
+            Constant.JIT_GENERATE_LINE_INFO: int(line_info),
         }
         keys, values = (ctypes.c_int * len(options))(*options), (ctypes.c_void_p * len(options))(*options.values())
         try:

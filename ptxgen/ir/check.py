@@ -1,5 +1,6 @@
 """Applying the instruction table to a whole module."""
 
+import contextlib
 from collections.abc import Iterator
 
 from ptxgen.errors import BuildError, TargetError
@@ -8,14 +9,20 @@ from ptxgen.ir.match import match
 from ptxgen.ir.program import Program
 from ptxgen.ir.scope import Scope, walk
 from ptxgen.isa.forms import Variant
-from ptxgen.isa.targets import Target
+from ptxgen.isa.needs import EVERYWHERE, Needs
+from ptxgen.isa.special import SPECIAL_REGISTERS
+from ptxgen.isa.targets import Target, Version
+
+
+def _require_version(program: Program, what: str, least: Version, where: str = "") -> None:
+    if (version := program.module.version) < least and least > EVERYWHERE.ptx:
+        raise TargetError(f"{what} needs .version {least} or later, not {version}.", where)
 
 
 def check_header(program: Program, gpu: Target | None = None) -> None:
     """Check `.version` against `.target`, and `.target` against the GPU that is to run it."""
-    version, target = program.module.version, program.target
-    if version < target.ptx:
-        raise TargetError(f"{target} needs .version {target.ptx} or later, not {version}.", f"{program.source}:")
+    target = program.target
+    _require_version(program, target.name, target.ptx, f"{program.source}:")
     if gpu and not target.runs_on(gpu):
         raise TargetError(
             f"PTX for {target} does not run on {gpu}.\n"
@@ -24,15 +31,44 @@ def check_header(program: Program, gpu: Target | None = None) -> None:
         )
 
 
+def _requirements(instruction: nodes.Instruction, variant: Variant) -> Iterator[tuple[str, Needs]]:
+    yield variant.title, variant.needs
+    for operand in instruction.operands if variant.name in ("mov", "cvt") else ():
+        if isinstance(operand, str) and operand in SPECIAL_REGISTERS:
+            yield operand, SPECIAL_REGISTERS[operand].needs
+
+
 def check_instruction(program: Program, instruction: nodes.Instruction, scope: Scope) -> Variant:
     try:
-        variant = match(instruction, program.target, scope.find)
-        if (version := program.module.version) < variant.needs.ptx:
-            raise TargetError(f"{instruction.spelling} needs .version {variant.needs.ptx} or later, not {version}.")
+        variant = match(instruction, scope.find)
+        for what, needs in _requirements(instruction, variant):
+            _require_version(program, what, needs.require(what, program.target))
     except BuildError as error:
         error.where = program.quote(instruction)
         raise
     return variant
+
+
+def way_out(program: Program) -> str:
+    """The targets that have every instruction of a program, and the version that it then needs."""
+    needs = EVERYWHERE
+    for instruction, scope in _instructions(program):
+        with contextlib.suppress(BuildError):
+            for _, more in _requirements(instruction, match(instruction, scope.find)):
+                needs &= more
+    if not needs.floors:
+        return "No one target has all of its instructions."
+    same_chip = [target for target in needs.floors if target.sm == program.target.sm]
+    target = program.target if needs.met_by(program.target) else [*same_chip, *needs.floors][0]
+    version = max(target.ptx, needs.floors[target])
+    return f"As a whole it needs {needs.where()}: for example .target {target} with .version {version} or later."
+
+
+def _instructions(program: Program) -> Iterator[tuple[nodes.Instruction, Scope]]:
+    for function in program.module.items:
+        for statement, scope in walk(program.module, function) if isinstance(function, nodes.Function) else ():
+            if isinstance(statement, nodes.Instruction):
+                yield statement, scope
 
 
 def problems(program: Program, gpu: Target | None = None) -> Iterator[BuildError]:
@@ -41,11 +77,8 @@ def problems(program: Program, gpu: Target | None = None) -> Iterator[BuildError
         check_header(program, gpu)
     except BuildError as error:
         yield error
-    for function in program.module.items:
-        if isinstance(function, nodes.Function):
-            for statement, scope in walk(program.module, function):
-                try:
-                    if isinstance(statement, nodes.Instruction):
-                        check_instruction(program, statement, scope)
-                except BuildError as error:
-                    yield error
+    for instruction, scope in _instructions(program):
+        try:
+            check_instruction(program, instruction, scope)
+        except BuildError as error:
+            yield error

@@ -15,9 +15,9 @@ _TOKEN = re.compile(
     | (?P<float>0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}|\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)
     | (?P<int>(?:0[xX][0-9a-fA-F]+|0[bB][01]+|\d+)U?)
     | (?P<directive>\.[A-Za-z_]\w*(?:::\w+)*)
-    | (?P<name>[A-Za-z_$%][\w$]*(?:(?:\.|::)[\w$]+)*)
+    | (?P<name>(?:[A-Za-z_$]|%(?=[\w$]))[\w$]*(?:(?:\.|::)[\w$]+)*)
     | (?P<string>"[^"\n]*")
-    | (?P<mark>[-+*/~&^?{}()\[\]<>,;:@!|=])
+    | (?P<mark><<|>>|[<>=!]=|&&|\|\||[-+*/%~&^?{}()\[\]<>,;:@!|=])
     | (?P<stray>.)
     """,
     re.VERBOSE | re.DOTALL | re.ASCII,
@@ -93,10 +93,7 @@ class Tokens:
             raise self.error(f"{digits[:30]} is not a 64-bit integer (a leading 0 means octal).", self.last.line)
         return value
 
-    def number(self) -> int | Float:
-        negative = self.accept("-")
-        if self.next.kind != "float":
-            return -self.integer() if negative else self.integer()
+    def float_(self, negative: bool) -> Float:
         text = self.take().text.lower()
         if text[:2] in ("0f", "0d"):
             bits, width = int(text[2:], 16), 32 if text[1] == "f" else 64

@@ -1,4 +1,4 @@
-"""Holding one instruction against the table. The builder, `ptxgen check` and the simulator all come through here."""
+"""Holding an instruction of a PTX text against the table, for `ptxgen check` and the simulator."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,9 +7,8 @@ from ptxgen.ir import nodes
 from ptxgen.ir.printer import format_operand
 from ptxgen.ir.scope import Symbol
 from ptxgen.isa.forms import Variant
-from ptxgen.isa.operands import Either, LabelName, Memory, Slot, Value, Values, VariableName
+from ptxgen.isa.operands import Either, Memory, Name, Slot, Tensor, Value, Values
 from ptxgen.isa.table import lookup
-from ptxgen.isa.targets import Target
 from ptxgen.isa.types import fits, pred
 
 SINK = "_"
@@ -21,24 +20,27 @@ class _Mismatch(Exception):
     """Completes the sentence "operand x ..."."""
 
 
-def match(instruction: nodes.Instruction, target: Target, find: Find) -> Variant:
+def match(instruction: nodes.Instruction, find: Find) -> Variant:
     """The row that the instruction is an instance of, or an error that says why there is none."""
     spelling, operands = instruction.spelling, instruction.operands
     variants = lookup(spelling)
+    if instruction.guard and (problem := _problem(Value(pred), instruction.guard, False, find)):
+        raise BuildError(f"The guard of {spelling} {problem}.")
+    if variants[0].name == "call":
+        _check_call(operands, find)
+        return variants[0]
     candidates = [v for v in variants if len(v.results) + len(v.sources) == len(operands)]
     if not candidates:
         lists = " or ".join(dict.fromkeys(f"({', '.join(variant.slots)})" for variant in variants))
         raise BuildError(f"{spelling} takes the operands {lists}; it was given {len(operands)}.")
-    if instruction.guard and (problem := _problem(Value(pred), instruction.guard, False, find)):
-        raise BuildError(f"The guard of {spelling} {problem}.")
     problems = []
     for variant in candidates:
-        for position, ((name, slot), operand) in enumerate(zip(variant.slots.items(), operands, strict=True)):
-            if problem := _problem(slot, operand, name in variant.results, find):
+        slots = (*variant.results.items(), *variant.sources.items())
+        for position, ((name, slot), operand) in enumerate(zip(slots, operands, strict=True)):
+            if problem := _problem(slot, operand, position < len(variant.results), find):
                 problems.append((position, f"Operand {name} of {spelling} {problem}."))
                 break
         else:
-            variant.require(target)
             return variant
     raise BuildError(max(problems, key=lambda problem: problem[0])[1])
 
@@ -48,6 +50,32 @@ def unwrap(operand: nodes.Operand) -> nodes.Operand:
     return operand.items[0] if isinstance(operand, nodes.Vector) and len(operand.items) == 1 else operand
 
 
+def split_call(operands: tuple[nodes.Operand, ...]) -> tuple[tuple[nodes.Operand, ...], str, tuple[nodes.Operand, ...]]:
+    """The results of a `call`, what it calls and the arguments."""
+    position = next((i for i, operand in enumerate(operands) if isinstance(operand, str)), 2)
+    if position > 1:
+        raise BuildError("call takes (results), a function and (arguments); the lists may be left out.")
+    results, arguments = (
+        part[0].items if part and isinstance(part[0], nodes.Arguments) else ()
+        for part in (operands[:position], operands[position + 1 :])
+    )
+    return results, str(operands[position]), arguments
+
+
+def _check_call(operands: tuple[nodes.Operand, ...], find: Find) -> None:
+    results, name, arguments = split_call(operands)
+    try:
+        callee, *_ = (_symbol(item, find) for item in (name, *results, *arguments) if isinstance(item, str))
+    except _Mismatch as mismatch:
+        raise BuildError(f"An operand of call {mismatch}.") from None
+    function, given = callee.declaration, (len(results), len(arguments))
+    if isinstance(function, nodes.Function) and given != (len(function.results), len(function.params)):
+        raise BuildError(
+            f"{name} takes {len(function.params)} arguments and returns {len(function.results)} values; "
+            f"this call has {len(arguments)} and {len(results)}."
+        )
+
+
 def _problem(slot: Slot, operand: nodes.Operand, is_result: bool, find: Find) -> str | None:
     try:
         match slot:
@@ -55,16 +83,15 @@ def _problem(slot: Slot, operand: nodes.Operand, is_result: bool, find: Find) ->
                 _check_value(slot, unwrap(operand), is_result, find)
             case Values() | Either():
                 for item, element in elements(slot, operand):
-                    _check_value(item, element, is_result, find)
+                    if element != SINK:
+                        _check_value(item, element, is_result, find)
             case Memory(space):
-                _check_address(space, operand, find)
-            case LabelName():
-                if _symbol(operand, find).space != "label":
-                    raise _Mismatch("must be a label")
-            case VariableName():
-                name = operand.name if isinstance(operand, nodes.Offset) else operand
-                if _symbol(name, find).space in ("reg", "special", "label"):
-                    raise _Mismatch("must name a variable")
+                _check_address(space, operand, 0, find)
+            case Tensor(coordinates):
+                for item, element in elements(coordinates, _check_address("generic", operand, 1, find).extra[0]):
+                    _check_value(item, element, False, find)
+            case Name(kind):
+                _check_name(kind, operand, find)
     except _Mismatch as mismatch:
         return str(mismatch)
     return None
@@ -76,7 +103,7 @@ def _symbol(operand: nodes.Operand, find: Find) -> Symbol:
     symbol = find(operand)
     if symbol is None:
         raise _Mismatch(f"is {operand}, which is not declared")
-    if isinstance(symbol.declaration, nodes.Variable) and symbol.space == "reg" and symbol.declaration.vector > 1:
+    if symbol.space == "reg" and "." not in operand and getattr(symbol.declaration, "vector", 1) > 1:
         raise UnsupportedError(f"{operand} is a vector register, which ptxgen does not cover; use {{a, b}} instead.")
     return symbol
 
@@ -89,39 +116,50 @@ def elements(slot: Values | Either, operand: nodes.Operand) -> Iterator[tuple[Va
     return zip(slot.items, parts, strict=True)
 
 
+def _check_name(kind: str, operand: nodes.Operand, find: Find) -> None:
+    if kind == "sink":
+        if operand != SINK:
+            raise _Mismatch("must be the sink, _")
+        return
+    space = _symbol(operand.name if isinstance(operand, nodes.Offset) else operand, find).space
+    if space != "label" if kind == "label" else space in ("reg", "special", "label"):
+        raise _Mismatch(f"must name a {kind}")
+
+
 def _check_value(slot: Value, operand: nodes.Operand, is_result: bool, find: Find) -> None:
     if isinstance(operand, int | nodes.Float):
-        if is_result:
-            raise _Mismatch("is a result, so it must be a register")
+        if is_result or not slot.takes_constant:
+            raise _Mismatch("must be a register")
         _check_constant(slot, operand)
     elif slot.constant_only:
-        raise _Mismatch("must be a constant")
+        if operand != "WARP_SZ":
+            raise _Mismatch("must be a constant")
     elif not (is_result and operand == SINK):
         negated = isinstance(operand, nodes.Not) and slot.type is pred and not is_result
-        symbol = _symbol(operand.name if isinstance(operand, nodes.Not) and negated else operand, find)
+        name = operand.name if isinstance(operand, nodes.Not) and negated else operand
+        symbol = _symbol(name.name if isinstance(name, nodes.Offset) and not is_result else name, find)
         if symbol.space != "reg" and (symbol.space != "special" or is_result):
             raise _Mismatch(f"must be a register, which {symbol.name} is not")
-        if symbol.type is None or not fits(symbol.type, slot.type, or_wider=slot.or_wider):
+        or_wider = slot.or_wider or symbol.space == "special"  # Old code reads %tid.x in 16 bits.
+        if symbol.type is None or not fits(symbol.type, slot.type, or_wider=or_wider):
             raise _Mismatch(f"must be {slot.type}, not {symbol.type}")
 
 
 def _check_constant(slot: Value, constant: int | nodes.Float) -> None:
     if slot.type.kind != "bits" and isinstance(constant, nodes.Float) != (slot.type.kind == "float"):
         raise _Mismatch(f"must be {slot.type}, which the constant {format_operand(constant)} is not")
-    allowed = slot.allowed
-    if allowed is not None and constant not in allowed:
-        choices = f"{allowed[0]} to {allowed[-1]}" if isinstance(allowed, range) else " or ".join(map(str, allowed))
-        raise _Mismatch(f"must be {choices}, not {format_operand(constant)}")
+    if refusal := slot.refusal(constant if isinstance(constant, int) else format_operand(constant)):
+        raise _Mismatch(refusal)
 
 
-def _check_address(space: str, operand: nodes.Operand, find: Find) -> None:
-    if not isinstance(operand, nodes.Address) or operand.extra:
-        raise _Mismatch("must be an address, such as [%rd1+16]")
-    if operand.base is None:
-        return
-    symbol = _symbol(operand.base, find)
-    if symbol.space == "reg":
-        if symbol.type is None or symbol.type.kind in ("float", "pred"):
-            raise _Mismatch(f"needs an integer register for its address, not {symbol.type}")
-    elif symbol.space != space:
-        raise _Mismatch(f"must point to {space} memory, not {symbol.space} memory")
+def _check_address(space: str, operand: nodes.Operand, extras: int, find: Find) -> nodes.Address:
+    if not isinstance(operand, nodes.Address) or len(operand.extra) != extras:
+        raise _Mismatch(f"must be an address, such as {'[%rd1, {%r1, %r2}]' if extras else '[%rd1+16]'}")
+    if operand.base is not None:
+        symbol = _symbol(operand.base, find)
+        if symbol.space == "reg":
+            if symbol.type is None or symbol.type.kind in ("float", "pred"):
+                raise _Mismatch(f"needs an integer register for its address, not {symbol.type}")
+        elif space != "generic" and symbol.space != space.partition("::")[0]:
+            raise _Mismatch(f"must point to {space} memory, not {symbol.space} memory")
+    return operand

@@ -1,7 +1,7 @@
 """The syntax tree. Two trees are equal if they are the same PTX, wherever their statements came from."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from attrs import field, frozen
 
@@ -72,6 +72,19 @@ class Instruction:
     """The line of the text that it was parsed from."""
     origin: Location | None = field(default=None, eq=False)
     """The line of Python that built it."""
+
+
+def names_in(instruction: Instruction) -> Iterator[str]:
+    """The registers, variables and labels that it mentions."""
+    pending: list[Operand | None] = [instruction.guard, *instruction.operands]
+    for operand in pending:
+        match operand:
+            case str(name) | Offset(name) | Not(name):
+                yield name
+            case Address(base, _, extra):
+                pending += [base, *extra]
+            case Vector(items) | Pair(items) | Arguments(items):
+                pending += items
 
 
 @frozen

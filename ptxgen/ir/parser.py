@@ -7,16 +7,16 @@ from typing import TypeVar
 from attrs import evolve
 
 from ptxgen.files import clean_text
-from ptxgen.ir import nodes
+from ptxgen.ir import expressions, nodes
 from ptxgen.ir.lexer import Token, Tokens
 from ptxgen.isa.targets import Version
-from ptxgen.isa.types import TYPES
+from ptxgen.isa.types import DECLARABLE
 
 MAX_NESTING = 64
 
 _LINKAGES = (".visible", ".extern", ".weak", ".common")
 _SPACES = (".reg", ".param", ".shared", ".global", ".const", ".local")
-_OPAQUE_TYPES = ("b128", "texref", "surfref", "samplerref")
+_OPAQUE_TYPES = ("texref", "surfref", "samplerref")
 _LINE_DIRECTIVES = (".loc", ".file")
 _STATEMENT_DIRECTIVES = (".pragma", ".alias", ".callprototype", ".calltargets", ".branchtargets")
 
@@ -26,6 +26,15 @@ _Item = TypeVar("_Item")
 def parse(text: str, source: str = "<ptx>") -> nodes.Module:
     """`source` names the text in errors."""
     return _Parser(Tokens(clean_text(text), source)).module()
+
+
+def parse_block(text: str) -> nodes.Block:
+    """Statements, as they stand between a function's braces."""
+    tokens = Tokens(f"{{{clean_text(text)}\n}}", "<ptx>")
+    block = _Parser(tokens).block(2)
+    if tokens.next.kind != "end":
+        raise tokens.error("A brace is closed that was never opened.")
+    return block
 
 
 class _Parser:
@@ -103,7 +112,7 @@ class _Parser:
                 align = tokens.integer()
             elif word in ("v2", "v4", "v8"):
                 vector = int(word[1])
-            elif word in TYPES or word in _OPAQUE_TYPES:
+            elif word in DECLARABLE or word in _OPAQUE_TYPES:
                 type_ = word
             else:
                 if word == "align":
@@ -124,7 +133,7 @@ class _Parser:
             tokens.expect(">")
         dims = []
         while tokens.accept("["):
-            dims.append(None if tokens.next.text == "]" else tokens.integer())
+            dims.append(None if tokens.next.text == "]" else expressions.integer(tokens))
             tokens.expect("]")
         if tokens.accept("="):
             initializer = tokens.since(self.skip_to(";"))
@@ -178,15 +187,14 @@ class _Parser:
             return nodes.Label(spelling)
         while tokens.next.kind == "directive":  # Qualifiers may stand apart from their opcode.
             spelling += tokens.take().text
-        return nodes.Instruction(spelling, self.until(";", self.operand), guard, line)
+        operand = self.call_operand if spelling.partition(".")[0] == "call" else self.operand
+        return nodes.Instruction(spelling, self.until(";", operand), guard, line)
 
     def operand(self) -> nodes.Operand:
-        tokens = self.tokens
-        if tokens.accept("["):
-            return self.address()
-        if tokens.accept("("):
-            return nodes.Arguments(self.until(")", self.scalar))
-        return self.value()
+        return self.address() if self.tokens.accept("[") else self.value()
+
+    def call_operand(self) -> nodes.Operand:
+        return nodes.Arguments(self.until(")", self.scalar)) if self.tokens.accept("(") else self.scalar()
 
     def value(self) -> nodes.Operand:
         return nodes.Vector(self.until("}", self.scalar)) if self.tokens.accept("{") else self.scalar()
@@ -194,26 +202,21 @@ class _Parser:
     def scalar(self) -> nodes.Operand:
         tokens = self.tokens
         if tokens.accept("!"):
-            return nodes.Not(tokens.name())
-        if tokens.next.kind in ("int", "float") or tokens.next.text == "-":
-            return tokens.number()
+            return nodes.Not(tokens.name()) if tokens.next.kind == "name" else int(not expressions.integer(tokens))
+        if expressions.starts_constant(tokens):
+            return expressions.constant(tokens)
         name = tokens.of_kind("name", "an operand")
         if tokens.accept("|"):
             return nodes.Pair((name, tokens.name()))
         return nodes.Offset(name, self.offset()) if tokens.next.text in ("+", "-") else name
 
     def offset(self) -> int:
-        """A sum of terms such as `+16` and `+-4`."""
-        total = 0
-        while self.tokens.next.text in ("+", "-"):
-            negative = (self.tokens.take().text == "-") != self.tokens.accept("-")
-            total += -self.tokens.integer() if negative else self.tokens.integer()
-        return total
+        return expressions.integer(self.tokens) if self.tokens.next.text in ("+", "-") else 0
 
     def address(self) -> nodes.Address:
         tokens = self.tokens
-        base, start = (None, tokens.integer()) if tokens.next.kind == "int" else (tokens.name(), 0)
-        offset = start + self.offset()
+        base = None if expressions.starts_constant(tokens) else tokens.name()
+        offset = self.offset() if base else expressions.integer(tokens)
         extra = self.commas(self.value) if tokens.accept(",") else ()
         tokens.expect("]")
         return nodes.Address(base, offset, extra)

@@ -1,101 +1,115 @@
 """A syntax tree as PTX text."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 from ptxgen.errors import Location
 from ptxgen.ir import nodes
 
 _INDENT = "    "
 
-_Line = tuple[str, Location | None]
-
 
 def print_module(module: nodes.Module) -> tuple[str, dict[int, Location]]:
     """The text, and the Python line behind each line of it that has one."""
-    lines = list(_module(module))
-    origins = {number: origin for number, (_, origin) in enumerate(lines, 1) if origin}
-    return "".join(f"{text}\n" for text, _ in lines), origins
+    page = _Page()
+    page.module(module)
+    return "\n".join(page.lines) + "\n", page.origins
 
 
 def format_instruction(instruction: nodes.Instruction) -> str:
     guard = f"@{format_operand(instruction.guard)} " if instruction.guard else ""
-    return f"{guard}{instruction.spelling} {_list(instruction.operands)}".rstrip() + ";"
+    if not instruction.operands:
+        return f"{guard}{instruction.spelling};"
+    return f"{guard}{instruction.spelling} {_list(instruction.operands)};"
 
 
 def format_operand(operand: nodes.Operand) -> str:
-    match operand:
-        case str() | int():
-            return str(operand)
-        case nodes.Float(bits, width):
-            return f"0f{bits:08X}" if width == 32 else f"0d{bits:016X}"
-        case nodes.Vector(items):
-            return f"{{{_list(items)}}}"
-        case nodes.Address(base, offset, extra):
-            first = offset if base is None else nodes.Offset(base, offset) if offset else base
-            return f"[{_list((first, *extra))}]"
-        case nodes.Offset(name, offset):
-            return f"{name}+{offset}"
-        case nodes.Not(name):
-            return f"!{name}"
-        case nodes.Pair(names):
-            return "|".join(names)
-        case nodes.Arguments(items):
-            return f"({_list(items)})"
+    return _FORMATS[type(operand)](operand)
 
 
-def _list(operands: tuple[nodes.Operand, ...]) -> str:
-    return ", ".join(map(format_operand, operands))
+def _list(operands: tuple[Any, ...]) -> str:
+    texts = []
+    for item in operands:
+        texts.append(item if type(item) is str else _FORMATS[type(item)](item))
+    return ", ".join(texts)
 
 
-def _comment(text: str, indent: str) -> Iterator[_Line]:
-    """Any text stays inside its comment. ptxas refuses all but ASCII, even there."""
-    for line in text.splitlines():
-        safe = "".join(c if " " <= c <= "~" else c.encode("unicode_escape").decode() for c in line.expandtabs(4))
-        yield f"{indent}// {safe}".rstrip("\\ "), None
+def _address(address: nodes.Address) -> str:
+    base, offset = address.base, address.offset
+    first = offset if base is None else f"{base}+{offset}" if offset else base
+    return f"[{first}, {_list(address.extra)}]" if address.extra else f"[{first}]"
 
 
-def _module(module: nodes.Module) -> Iterator[_Line]:
-    if module.header:
-        yield from _comment(module.header, "")
-        yield "", None
-    yield f".version {module.version}", None
-    yield f".target {', '.join((module.target, *module.target_options))}", None
-    yield f".address_size {module.address_size}", None
-    for item in module.items:
-        yield "", None
-        yield from _function(item) if isinstance(item, nodes.Function) else _statement(item, "")
+_FORMATS: dict[type, Callable[[Any], str]] = {
+    str: str,
+    int: str,
+    nodes.Float: lambda number: f"0f{number.bits:08X}" if number.width == 32 else f"0d{number.bits:016X}",
+    nodes.Vector: lambda vector: f"{{{_list(vector.items)}}}",
+    nodes.Address: _address,
+    nodes.Offset: lambda operand: f"{operand.name}+{operand.offset}",
+    nodes.Not: lambda operand: f"!{operand.name}",
+    nodes.Pair: lambda pair: "|".join(pair.items),
+    nodes.Arguments: lambda arguments: f"({_list(arguments.items)})",
+}
 
 
-def _function(function: nodes.Function) -> Iterator[_Line]:
-    linkage = f".{function.linkage} " if function.linkage else ""
-    results = f"({', '.join(map(_variable, function.results))}) " if function.results else ""
-    yield f"{linkage}.{function.kind} {results}{function.name}(", None
-    for position, param in enumerate(function.params, 1):
-        yield f"{_INDENT}{_variable(param)}{',' if position < len(function.params) else ''}", None
-    yield ")", None
-    for name, values in function.tuning:
-        yield f".{name} {_list(values)}".rstrip(), None
-    yield from [(";", None)] if function.body is None else _statement(function.body, "")
+class _Page:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.origins: dict[int, Location] = {}
 
+    def comment(self, text: str, indent: str) -> None:
+        """Any text stays inside its comment. ptxas refuses all but ASCII, even there."""
+        for line in text.splitlines():
+            safe = "".join(c if " " <= c <= "~" else c.encode("unicode_escape").decode() for c in line.expandtabs(4))
+            self.lines.append(f"{indent}// {safe}".rstrip("\\ "))
 
-def _statement(statement: nodes.Statement, indent: str) -> Iterator[_Line]:
-    match statement:
-        case nodes.Instruction():
-            yield indent + format_instruction(statement), statement.origin
-        case nodes.Label(name):
-            yield f"{name}:", None
-        case nodes.Comment(text):
-            yield "", None
-            yield from _comment(text, indent)
-        case nodes.Directive(text):
-            yield indent + text, None
-        case nodes.Variable():
-            yield f"{indent}{_variable(statement)};", None
-        case nodes.Block(statements):
-            yield indent + "{", None
-            for inner in statements:
-                yield from _statement(inner, indent + _INDENT)
-            yield indent + "}", None
+    def module(self, module: nodes.Module) -> None:
+        if module.header:
+            self.comment(module.header, "")
+            self.lines.append("")
+        self.lines += [
+            f".version {module.version}",
+            f".target {', '.join((module.target, *module.target_options))}",
+            f".address_size {module.address_size}",
+        ]
+        for item in module.items:
+            self.lines.append("")
+            if isinstance(item, nodes.Function):
+                self.function(item)
+            else:
+                self.statements((item,), "")
+
+    def function(self, function: nodes.Function) -> None:
+        linkage = f".{function.linkage} " if function.linkage else ""
+        results = f"({', '.join(map(_variable, function.results))}) " if function.results else ""
+        self.lines += [
+            f"{linkage}.{function.kind} {results}{function.name}(",
+            *",\n".join(_INDENT + _variable(param) for param in function.params).splitlines(),
+            ")",
+            *(f".{name} {_list(values)}".rstrip() for name, values in function.tuning),
+        ]
+        self.statements((function.body or nodes.Directive(";"),), "")
+
+    def statements(self, statements: tuple[nodes.Statement, ...], indent: str) -> None:
+        lines, origins = self.lines, self.origins
+        for statement in statements:
+            if isinstance(statement, nodes.Instruction):
+                lines.append(indent + format_instruction(statement))
+                if statement.origin:
+                    origins[len(lines)] = statement.origin
+            elif isinstance(statement, nodes.Label):
+                lines.append(f"{statement.name}:")
+            elif isinstance(statement, nodes.Comment):
+                lines.append("")
+                self.comment(statement.text, indent)
+            elif isinstance(statement, nodes.Block):
+                lines.append(indent + "{")
+                self.statements(statement.statements, indent + _INDENT)
+                lines.append(indent + "}")
+            else:
+                text = statement.text if isinstance(statement, nodes.Directive) else f"{_variable(statement)};"
+                lines += (indent + text).split("\n")
 
 
 def _variable(variable: nodes.Variable) -> str:

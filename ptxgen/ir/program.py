@@ -2,19 +2,21 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
-from attrs import asdict, field, frozen
+from attrs import asdict, evolve, field, frozen
 
 from ptxgen.errors import InputError, Location, unknown
 from ptxgen.files import clean_text, read_text
 from ptxgen.ir import nodes
+from ptxgen.ir.line_info import add_line_info
 from ptxgen.ir.parser import parse
 from ptxgen.ir.printer import format_instruction
 from ptxgen.ir.scope import walk
-from ptxgen.isa.targets import Dim3, Target, get_target
+from ptxgen.isa.targets import TARGETS, Dim3, Target, get_target
 
 MANIFEST_FORMAT = 1
 
@@ -41,6 +43,9 @@ class Manifest:
     arguments: tuple[Argument, ...]
     block: Dim3 | None
     dynamic_shared: int
+    cluster: Dim3 | None = None
+    fallbacks: tuple[str, ...] = ()
+    """The conversions that are done in software, such as "f32 to e2m1"."""
 
     def to_json(self) -> str:
         return json.dumps({"format": MANIFEST_FORMAT, **asdict(self)}, indent=2) + "\n"
@@ -65,7 +70,20 @@ class Program:
 
     @cached_property
     def target(self) -> Target:
-        return get_target(self.module.target)
+        """PTX for a GPU older than any that ptxgen knows counts as PTX for the oldest."""
+        name = self.manifest.target if self.manifest else self.module.target
+        return TARGETS[0] if re.fullmatch(r"sm_([1-6]\d|7[02])", name) else get_target(name)
+
+    def with_line_info(self) -> "Program":
+        """The same program with `.loc` lines, so that profilers show the Python source."""
+        if not self.origins or self.has_line_info:
+            return self
+        ptx, origins = add_line_info(self.ptx, self.origins)
+        return evolve(self, ptx=ptx, origins=origins)
+
+    @property
+    def has_line_info(self) -> bool:
+        return re.search(r"^\s*\.file\b", self.ptx, re.MULTILINE) is not None
 
     def entry(self, name: str | None = None) -> nodes.Function:
         """The kernel of that name, or the only one."""
@@ -79,21 +97,32 @@ class Program:
             raise unknown("entry", name, entries)
         return entries[name]
 
+    def explain(self, log: str) -> str:
+        """A log of ptxas or of the driver's JIT, with the PTX and the Python line above each message about one."""
+        lines = self.ptx.split("\n")
+
+        def quoted(found: re.Match[str]) -> str:
+            number = int(found[1])
+            text = lines[number - 1].strip()[:200] if 0 < number <= len(lines) else ""
+            return f"{self.quote_line(number, text)}\nptxas {found[2]}: "
+
+        return re.sub(r"^ptxas [^\n]*?, line (\d+); (\w+) *: ", quoted, log.strip(), flags=re.MULTILINE)
+
     def shared_variables(self, entry: nodes.Function) -> list[nodes.Variable]:
         """The shared variables that a kernel names, with those of dynamic size last."""
         used: dict[int, nodes.Variable] = {}
         for statement, scope in walk(self.module, entry):
-            for operand in statement.operands if isinstance(statement, nodes.Instruction) else ():
-                match operand:
-                    case str(name) | nodes.Address(str(name)) | nodes.Offset(name):
-                        symbol = scope.find(name)
-                        if symbol and symbol.space == "shared" and isinstance(symbol.declaration, nodes.Variable):
-                            used[id(symbol.declaration)] = symbol.declaration
+            for name in nodes.names_in(statement) if isinstance(statement, nodes.Instruction) else ():
+                symbol = scope.find(name)
+                if symbol and symbol.space == "shared" and isinstance(symbol.declaration, nodes.Variable):
+                    used[id(symbol.declaration)] = symbol.declaration
         # Dynamic variables all start at one address, which the most demanding of them sets.
         return sorted(used.values(), key=lambda variable: (None in variable.dims, -variable.alignment))
 
     def quote(self, instruction: nodes.Instruction) -> str:
         """Where a parsed instruction stands in the PTX and, if we built it, in the Python."""
-        in_ptx = f"{self.source}:{instruction.line}: {format_instruction(instruction)}"
-        origin = self.origins.get(instruction.line)
+        return self.quote_line(instruction.line, format_instruction(instruction))
+
+    def quote_line(self, line: int, text: str) -> str:
+        in_ptx, origin = f"{self.source}:{line}: {text}", self.origins.get(line)
         return f"{origin.quote(self.manifest.entry)}\n{in_ptx}" if origin and self.manifest else in_ptx

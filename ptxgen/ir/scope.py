@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from attrs import frozen
 
 from ptxgen.ir import nodes
-from ptxgen.isa.types import SPECIAL_REGISTERS, TYPES, Type
+from ptxgen.isa.special import SPECIAL_REGISTERS
+from ptxgen.isa.types import TYPES, Type
 
 _COMPONENTS = ("x", "y", "z", "w", "r", "g", "b", "a")
 
@@ -48,7 +49,7 @@ class Scope:
                 return Symbol(name, "function", None, declaration)
         if self._parent:
             return self._parent.find(name)
-        return Symbol(name, "special", SPECIAL_REGISTERS[name]) if name in SPECIAL_REGISTERS else None
+        return Symbol(name, "special", SPECIAL_REGISTERS[name].type) if name in SPECIAL_REGISTERS else None
 
     def _declared(self, name: str) -> Declaration | None:
         vector, _, component = name.rpartition(".")

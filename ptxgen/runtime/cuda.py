@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ptxgen.driver.context import Context
 from ptxgen.driver.library import load_driver
-from ptxgen.errors import NoGpuError
+from ptxgen.errors import DriverError, NoGpuError
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import TARGETS, Dim3, target_for_gpu
@@ -45,8 +45,11 @@ class Gpu(Device):
         self._context.download(data.ctypes.data, address, data.size)
 
     def _load(self, program: Program, entry: nodes.Function) -> tuple[Launcher, str]:
-        module, log = self._context.load_module(program.ptx)
-        return _Kernel(self._context, module, entry.name), log
+        try:
+            module, log = self._context.load_module(program.ptx, program.has_line_info)
+        except DriverError as error:
+            raise DriverError(program.explain(error.message), error.status) from None
+        return _Kernel(self._context, module, entry.name), program.explain(log)
 
 
 class _Kernel:

@@ -33,6 +33,7 @@ class Assembly:
     cubin: bytes = field(repr=False)
     usage: dict[str, Usage]
     """By kernel."""
+    warnings: str = ""
 
 
 def assemble(program: Program, gpu: Target | None = None) -> Assembly:
@@ -40,9 +41,12 @@ def assemble(program: Program, gpu: Target | None = None) -> Assembly:
     target = gpu or program.target
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "input.ptx").write_text(program.ptx, encoding="utf-8")
-        done = run_tool("ptxas", "-v", "-arch", target.name, "input.ptx", "-o", "output.cubin", folder=folder)
+        options = ["-v", "-arch", target.name, *["-lineinfo"] * program.has_line_info]
+        done = run_tool("ptxas", *options, "input.ptx", "-o", "output.cubin", folder=folder)
         log = done.stdout + done.stderr
         if done.returncode:
-            raise Rejected(f"ptxas refused it for {target}:\n{log.replace('input.ptx', program.source).strip()}")
+            raise Rejected(f"ptxas refused it for {target}:\n{program.explain(log) or 'It crashed.'}")
         cubin = Path(folder, "output.cubin").read_bytes()
-    return Assembly(cubin, {m["name"]: Usage(int(m["registers"]), int(m["spills"])) for m in _USAGE.finditer(log)})
+    usage = {m["name"]: Usage(int(m["registers"]), int(m["spills"])) for m in _USAGE.finditer(log)}
+    warnings = [line for line in log.splitlines() if re.search(r"warning *:|Potential Performance Loss", line)]
+    return Assembly(cubin, usage, program.explain("\n".join(warnings)))

@@ -57,3 +57,9 @@ def main_loop(sass: str) -> MainLoop:
     if not any(loop.mmas for loop in loops):
         raise ToolError("The SASS has no loop with an MMA in it.")
     return min((loop for loop in loops if loop.mmas), key=lambda loop: loop.mix.total())
+
+
+def opcodes_by_kernel(sass: str) -> dict[str, list[str]]:
+    _, *parts = re.split(r"^\.text\.(\S+):$", sass, flags=re.MULTILINE)
+    codes = ([line["opcode"] for line in _LINE.finditer(code) if line["opcode"]] for code in parts[1::2])
+    return dict(zip(parts[::2], codes, strict=True))

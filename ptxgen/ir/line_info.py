@@ -1,0 +1,28 @@
+"""`.loc` lines, which point Nsight at the Python behind each instruction."""
+
+from collections.abc import Mapping
+
+from ptxgen.errors import Location
+
+
+def add_line_info(ptx: str, origins: Mapping[int, Location]) -> tuple[str, dict[int, Location]]:
+    """The new text, and the same origins by its lines."""
+    files = {file: number for number, file in enumerate(dict.fromkeys(o.file for o in origins.values()), 1)}
+    lines: list[str] = []
+    moved, current = {}, None
+    for number, text in enumerate(ptx.splitlines(), 1):
+        if origin := origins.get(number):
+            if origin != current:
+                lines.append(f"    .loc {files[origin.file]} {origin.line} 0")
+            moved[len(lines) + 1] = current = origin
+        elif text == "{":
+            current = None
+        lines.append(text)
+    lines += ["", *(f'.file {number} "{_quoted(file)}"' for file, number in files.items())]
+    return "\n".join(lines) + "\n", moved
+
+
+def _quoted(path: str) -> str:
+    """ptxas takes ASCII alone, with C's escapes."""
+    data = path.encode(errors="surrogateescape")
+    return "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}" for byte in data)
