@@ -17,7 +17,7 @@ from ptxgen.isa.forms import Variant
 from ptxgen.isa.operands import Either, Memory, Slot, Value, Values
 from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.sim.batch import SHARED_BASE, Batch
-from ptxgen.sim.semantics import SEMANTICS
+from ptxgen.sim.semantics import meaning
 from ptxgen.sim.storage import Array, numpy_type, unsigned
 
 Reader = Callable[[Batch], Any]
@@ -28,7 +28,8 @@ _FLOWS: dict[str, Flow] = {
     "bra": "branch",
     "ret": "exit",
     "exit": "exit",
-    "bar": "barrier",
+    "bar.sync": "barrier",
+    "barrier.sync": "barrier",
     "shfl": "warp",
     "ldmatrix": "warp",
     "mma": "warp",
@@ -81,16 +82,17 @@ class Code:
             raise
 
     def _decode(self, instruction: nodes.Instruction, variant: Variant, scope: Scope) -> Step:
-        flow = _FLOWS.get(variant.opcode, "next")
+        flow = _FLOWS.get(variant.name, "next")
         guard = self._value(instruction.guard, types.pred, scope) if instruction.guard else None
         operands = dict(zip(variant.slots, instruction.operands, strict=True))
         if flow == "branch":
             label = _symbol(operands["target"], scope).declaration
             return Step(instruction, flow, guard, destination=self._labels[id(label)])
+        compute = None if flow in ("exit", "barrier") else meaning(variant)
         sources = {name: self._reader(slot, operands[name], scope) for name, slot in variant.sources.items()}
-        if flow in ("exit", "barrier"):
+        if compute is None:
             return Step(instruction, flow, guard, sources)
-        compute, readers = SEMANTICS[variant.opcode](variant), tuple(sources.values())
+        readers = tuple(sources.values())
         writers = [self._writer(slot, operands[name], scope) for name, slot in variant.results.items()]
 
         def run(batch: Batch) -> None:
@@ -141,6 +143,8 @@ class Code:
         if isinstance(operand, nodes.Not):
             positive = self._value(operand.name, type_, scope)
             return lambda batch: ~positive(batch)
+        if isinstance(operand, nodes.Offset):
+            raise UnsupportedError("The simulator takes an offset in an address alone.")
         symbol, dtype, bits = _symbol(operand, scope), numpy_type(type_), numpy_type(types.raw(type_))
         if symbol.space == "special":
             special = _special(symbol.name)

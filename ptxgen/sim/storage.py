@@ -16,19 +16,30 @@ Mask = NDArray[np.bool_]
 POISON = 0xFF
 """Fills what nothing has written yet. It reads as NaN in every float format that has one."""
 
-_FLOATS = {types.f16: np.float16, types.bf16: ml_dtypes.bfloat16, types.f32: np.float32, types.f64: np.float64}
+_DTYPES: dict[types.Type, Any] = {
+    types.pred: np.bool_,
+    types.f16: np.float16,
+    types.bf16: ml_dtypes.bfloat16,
+    types.f32: np.float32,
+    types.tf32: np.float32,
+    types.f64: np.float64,
+    types.b128: np.complex128,  # Only its size matters.
+}
 
 
 def numpy_type(type_: types.Type) -> np.dtype[Any]:
-    """Packed pairs are plain words."""
-    if type_ is types.pred:
-        return np.dtype(np.bool_)
-    return np.dtype(_FLOATS.get(type_) or f"{'i' if type_.kind == 'signed' else 'u'}{type_.bits // 8}")
+    """Packed and narrow types are plain bits."""
+    return np.dtype(_DTYPES.get(type_) or f"{'i' if type_.kind == 'signed' else 'u'}{type_.bits // 8}")
 
 
 def unsigned(array: Array) -> Array:
     """The same bits."""
-    return array if array.dtype.kind in "ub" else array.view(f"u{array.itemsize}")
+    return array if array.dtype.kind in "ubc" else array.view(f"u{array.itemsize}")
+
+
+def uniform(array: Array) -> Array:
+    """A constant's one value, which NumPy spreads for free, or else the array."""
+    return array[:1] if array.strides == (0,) else array
 
 
 def rows_of(data: Array, size: int) -> Array:

@@ -1,16 +1,13 @@
-"""What each instruction computes, by opcode. The scheduler runs branches and barriers itself."""
+"""What each instruction computes. The scheduler runs branches and barriers itself."""
 
-from ptxgen.sim.semantics import async_copy, convert, matrix, memory, scalar, shuffle
-from ptxgen.sim.semantics.base import Factory
+from ptxgen.isa.forms import Variant
+from ptxgen.sim.semantics import async_copy, bits, compare, convert, floats, integers, matrix, memory, shuffle
+from ptxgen.sim.semantics.base import Compute, refuse, types_of
 
-SEMANTICS: dict[str, Factory] = {
-    **scalar.SEMANTICS,
-    "cvt": convert.cvt,
-    "ld": memory.ld,
-    "st": memory.st,
-    "red": memory.red,
-    "cp": async_copy.cp,
-    "shfl": shuffle.shfl,
-    "ldmatrix": matrix.ldmatrix,
-    "mma": matrix.mma,
-}
+_CHAPTERS = (integers, bits, compare, convert, memory, async_copy, shuffle, matrix)
+_SEMANTICS = {name: factory for chapter in _CHAPTERS for name, factory in chapter.SEMANTICS.items()}
+
+
+def meaning(variant: Variant) -> Compute:
+    on_floats = variant.name in floats.SEMANTICS and types_of(variant)[-1].kind == "float"
+    return (floats.SEMANTICS if on_floats else _SEMANTICS).get(variant.name, refuse)(variant)

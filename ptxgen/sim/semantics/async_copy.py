@@ -3,9 +3,8 @@
 import numpy as np
 from attrs import frozen
 
-from ptxgen.isa.forms import Variant
 from ptxgen.sim.batch import Access, Batch, LaneFault
-from ptxgen.sim.semantics.base import Compute
+from ptxgen.sim.semantics.base import Factory, refuse
 from ptxgen.sim.semantics.memory import load, require_aligned, shared_offsets
 from ptxgen.sim.storage import POISON, Array, rows_of
 
@@ -77,6 +76,9 @@ def _wait_all(batch: Batch) -> None:
     _wait(batch, 0)
 
 
-def cp(variant: Variant) -> Compute:
-    controls: dict[str, Compute] = {"commit_group": _commit, "wait_group": _wait, "wait_all": _wait_all}
-    return controls.get(variant.qualifiers[1], _issue)
+SEMANTICS: dict[str, Factory] = {
+    "cp.async": lambda variant: refuse(variant) if "policy" in variant.sources else _issue,
+    "cp.async.commit_group": lambda _: _commit,
+    "cp.async.wait_group": lambda _: _wait,
+    "cp.async.wait_all": lambda _: _wait_all,
+}

@@ -1,13 +1,15 @@
 """The shape of an instruction's meaning."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from ptxgen.errors import UnsupportedError
 from ptxgen.isa.forms import Variant
-from ptxgen.isa.types import TYPES
-from ptxgen.sim.storage import Array, numpy_type, unsigned
+from ptxgen.isa.operands import Either, Slot, Value, Values
+from ptxgen.isa.types import TYPES, Type
+from ptxgen.sim.storage import Array, numpy_type
 
 Compute = Callable[..., Any]
 """Takes the batch and an array for each source, typed as the table says; a vector is a list of arrays."""
@@ -15,14 +17,34 @@ Compute = Callable[..., Any]
 Factory = Callable[[Variant], Compute]
 
 
+def pure(function: Callable[..., Any]) -> Compute:
+    """For an instruction whose result in each lane depends on that lane's sources alone."""
+    return lambda _, *sources: function(*sources)
+
+
+def types_of(variant: Variant) -> list[Type]:
+    return [TYPES[qualifier] for qualifier in variant.qualifiers if qualifier in TYPES]
+
+
 def last_type(variant: Variant) -> np.dtype[Any]:
-    return numpy_type(TYPES[variant.qualifiers[-1]])
+    return numpy_type(types_of(variant)[-1])
 
 
-def canonical(values: Array) -> Array:
-    """A GPU makes one NaN, with every bit set but the sign; a CPU's NaNs vary."""
-    nans = np.isnan(values)
-    if not nans.any():
-        return values
-    bits = unsigned(values)
-    return np.where(nans, bits.dtype.type(np.iinfo(bits.dtype).max >> 1), bits).view(values.dtype)
+def slot_type(slot: Slot) -> Type:
+    first = slot.items[0] if isinstance(slot, Values | Either) else slot
+    assert isinstance(first, Value)
+    return first.type
+
+
+def chosen(variant: Variant, words: Any, default: str = "") -> str:
+    """Which of `words` the spelling has."""
+    return next((qualifier for qualifier in variant.qualifiers if qualifier in words), default)
+
+
+def elements(array: Array, type_: Type) -> Array:
+    """A packed register's lanes, one after the other."""
+    return np.ascontiguousarray(array).view(numpy_type(type_.element)) if type_.lanes > 1 else array
+
+
+def refuse(variant: Variant, why: str = "") -> NoReturn:
+    raise UnsupportedError(f"The simulator cannot run {variant.spelling}{f': {why}' if why else ''}.")

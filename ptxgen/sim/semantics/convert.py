@@ -2,65 +2,94 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ptxgen.isa.forms import Variant
-from ptxgen.isa.types import TYPES
-from ptxgen.sim.semantics.base import Compute, canonical
+from ptxgen.isa.types import Type, bf16, f32, f64, is_integer
+from ptxgen.sim.semantics import codec, exact
+from ptxgen.sim.semantics.base import Compute, Factory, chosen, pure, refuse, types_of
+from ptxgen.sim.semantics.integers import saturated
 from ptxgen.sim.storage import Array, numpy_type, unsigned
 
-FLOATS: dict[str, Any] = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "e2m1": ml_dtypes.float4_e2m1fn,
-    "ue8m0": ml_dtypes.float8_e8m0fnu,
-}
-_TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
+_WHOLE = {f"{name}i": rounding for name, rounding in codec.ROUNDINGS.items()}
 
 
-def bit_width(name: str) -> int:
-    return int(ml_dtypes.finfo(FLOATS[name]).bits)
+def _cvt(variant: Variant) -> Compute:
+    (to, source), words = types_of(variant), variant.qualifiers
+    if is_integer(to) and is_integer(source):
+        dtype = numpy_type(to)
+        return pure(lambda a: saturated(a, dtype) if "sat" in words else a.astype(dtype))
+    if (to, source) == (f32, bf16) and "ftz" not in words:  # A shift, which keeps a NaN's bits.
+        return pure(lambda a: (unsigned(a).astype(np.uint32) << 16).view(np.float32))
+    if "rs" in words and to.lanes == 4:
+        refuse(variant, "the manual does not say which random bits round which element")
+    rounding, whole = chosen(variant, codec.ROUNDINGS, "rn"), _WHOLE.get(chosen(variant, _WHOLE))
+    flushes = source is f32 and ("ftz" in words or "scaled::n1::ue8m0" in words)
+
+    def run(*arrays: Any) -> Array:
+        given = dict(zip(variant.sources, arrays, strict=True))
+        if is_integer(source):
+            values = _as_float(given["a"], to, rounding)
+        else:
+            values = np.stack([given["b"], given["a"]], axis=1).ravel() if "b" in given else given["a"]
+            values = codec.decode(values, source)
+        values = codec.flush(values, f32) if flushes else values
+        values = whole(values) if whole else values
+        if is_integer(to):
+            return _as_integer(values, to, source)
+        if "scale" in given:
+            scales = codec.values_of("ue8m0")[np.ascontiguousarray(given["scale"]).view(np.uint8)].astype(np.float64)
+            scales = np.repeat(scales, len(values) // len(scales))
+            values = values * scales if to.element is bf16 else values / scales
+        if "random" in given:
+            values = _stochastic(values, given["random"], to.element)
+        if "ftz" in words and to is f32:
+            values = codec.flush(codec.round_to(values, f32, rounding), f32)
+        values = codec.clamp(values) if "sat" in words else codec.relu(values) if "relu" in words else values
+        if "pzo" in words:
+            values = codec.round_to(values, to.element, rounding) + 0.0
+        return codec.encode(values, to, rounding, saturate="satfinite" in words)
+
+    return pure(run)
 
 
-def values_of(name: str) -> Array:
-    """The value of each code of a format of at most 8 bits."""
-    return np.arange(1 << bit_width(name), dtype=np.uint8).view(FLOATS[name]).astype(np.float32)
+def _as_float(a: Array, to: Type, rounding: str) -> Array:
+    """An f64 that rounds to `to` as the integer would."""
+    if a.itemsize < 8:
+        return a.astype(np.float64)
+    high, low = (a >> 32).astype(np.float64) * 2.0**32, (a & 0xFFFFFFFF).astype(np.float64)
+    if to is not f64:
+        return exact.odd_sum(high, low, "rn")
+    return high + low if rounding == "rn" else exact.directed("add", rounding, high, low) + 0.0
 
 
-def cvt(variant: Variant) -> Compute:
-    *options, to, source = variant.qualifiers
-    if source.endswith("x2"):
-        widen, width = values_of(source[:-2]), bit_width(source[:-2])
-        return lambda _, a: _pack(to[:-2], options, widen[a >> width], widen[a & (len(widen) - 1)])
-    if to.endswith("x2"):
-        return lambda _, a, b: _pack(to[:-2], options, a, b)
-    dtype = numpy_type(TYPES[to])
-    rounding = _TO_INTEGER.get(options[0]) if options else None
-    if TYPES[to].kind == "float":
-        return lambda _, a: canonical((rounding(a) if rounding else a).astype(dtype))
-    if rounding:
-        limits = np.iinfo(dtype)
-        return lambda _, a: np.nan_to_num(rounding(a).astype(np.float64).clip(limits.min, limits.max)).astype(dtype)
-    return lambda _, a: a.astype(dtype)
+def _as_integer(values: Array, to: Type, source: Type) -> Array:
+    dtype, values = numpy_type(to), values.astype(np.float64)
+    limits = np.iinfo(dtype)
+    result = np.where(values >= limits.max, dtype.type(limits.max), np.maximum(values, limits.min).astype(dtype))
+    nan = np.array(1 << (to.bits - 1) if 64 in (to.bits, source.bits) else 0, f"u{dtype.itemsize}").view(dtype)
+    return np.where(np.isnan(values), nan, result)
 
 
-def _pack(name: str, options: list[str], high: Array, low: Array) -> Array:
-    width = bit_width(name)
-    word = np.dtype(f"u{width // 4}")
-    upper, lower = (_round(name, options, values).astype(word) for values in (high, low))
-    return upper << width | lower
+def _stochastic(values: Array, random: Array, element: Type) -> Array:
+    """The random bits are added to those that are dropped, and a carry rounds away from zero."""
+    mantissa, least, _ = codec.grid(element)
+    span = 1 << (codec.grid(f32).mantissa - mantissa)
+    fraction = (np.ascontiguousarray(random).view(np.uint16).astype(np.int64) % span) / span
+    step = np.ldexp(1.0, np.maximum(np.frexp(values)[1] - 1, least) - mantissa)
+    return np.copysign(np.floor(np.abs(values) / step + fraction) * step, values)
 
 
-def _round(name: str, options: list[str], values: Array) -> Array:
-    """Codes, to nearest even. NaN becomes the largest positive code, which e2m1, having no NaN, reads as 6."""
-    nans = np.isnan(values)
-    if "relu" in options:
-        values = np.where(values > 0, values, np.float32(0))
-    if "satfinite" in options:
-        largest = np.float32(ml_dtypes.finfo(FLOATS[name]).max)
-        values = values.clip(-largest, largest)
-    codes = unsigned(values.astype(FLOATS[name]))
-    return np.where(nans, codes.dtype.type((1 << (bit_width(name) - 1)) - 1), codes)
+def _pack(variant: Variant) -> Compute:
+    name = variant.qualifiers[1]
+    width = int(name[1:])
+    low = -(1 << (width - 1)) if name[0] == "s" else 0
+
+    def run(a: Array, b: Array, c: Any = 0) -> Any:
+        upper, lower = (unsigned(x.clip(low, low + (1 << width) - 1)) & ((1 << width) - 1) for x in (a, b))
+        return c << (2 * width) | upper << width | lower
+
+    return pure(run)
+
+
+SEMANTICS: dict[str, Factory] = {"cvt": _cvt, "cvt.pack": _pack}

@@ -12,8 +12,8 @@ import numpy as np
 from ptxgen.isa.forms import Variant
 from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.sim.batch import Batch, LaneFault
-from ptxgen.sim.semantics.base import Compute, canonical
-from ptxgen.sim.semantics.convert import bit_width, values_of
+from ptxgen.sim.semantics.base import Compute, Factory, refuse
+from ptxgen.sim.semantics.codec import canonical, values_of
 from ptxgen.sim.semantics.memory import load
 from ptxgen.sim.storage import Array
 
@@ -29,6 +29,8 @@ def _require_whole_warps(batch: Batch) -> None:
 
 
 def ldmatrix(variant: Variant) -> Compute:
+    if "b16" not in variant.qualifiers:
+        refuse(variant)
     count, transposed = int(variant.qualifiers[3][1]), "trans" in variant.qualifiers
 
     def run(batch: Batch, addresses: Array) -> list[Array]:
@@ -47,9 +49,7 @@ def ldmatrix(variant: Variant) -> Compute:
 def _byte_values(name: str) -> Array:
     """The values that each byte holds, lowest bits first."""
     codes = np.arange(256)
-    if name == "ue4m3":
-        return values_of("e4m3")[codes & 0x7F, None].astype(np.float64)
-    fields = [codes & 15, codes >> 4] if bit_width(name) == 4 else [codes]
+    fields = [codes & 15, codes >> 4] if name == "e2m1" else [codes]
     return values_of(name)[np.stack(fields, axis=1)].astype(np.float64)
 
 
@@ -88,7 +88,10 @@ class _OperandCache:
 def mma(variant: Variant) -> Compute:
     """Sums each instruction's products in f64 and rounds once; the hardware's order and rounding are unspecified."""
     *_, a_type, b_type, _, scale_type = variant.qualifiers
-    count = next((int(q[-2]) for q in variant.qualifiers if q.startswith("scale_vec::")), 1)
+    wide = "m16n8k32" in variant.qualifiers
+    if "block_scale" not in variant.qualifiers or (wide and not {a_type, b_type} <= {"e4m3", "e5m2"}):
+        refuse(variant)
+    count = next((int(q[-2]) for q in variant.qualifiers if q.startswith("scale_vec::")), 1 if wide else 2)
 
     def scaled(batch: Batch, name: str, registers: list[Array], scale: Array, selector: list[Array]) -> Array:
         def decode() -> Array:
@@ -115,3 +118,6 @@ def mma(variant: Variant) -> Compute:
         return list(canonical((products + c).astype(np.float32)))
 
     return run
+
+
+SEMANTICS: dict[str, Factory] = {"ldmatrix": ldmatrix, "mma": mma}

@@ -6,8 +6,9 @@ import numpy as np
 
 from ptxgen.isa.forms import Variant
 from ptxgen.isa.operands import Memory, Values
+from ptxgen.isa.types import is_integer
 from ptxgen.sim.batch import SHARED_BASE, Access, Batch, LaneFault
-from ptxgen.sim.semantics.base import Compute, last_type
+from ptxgen.sim.semantics.base import Compute, Factory, chosen, last_type, refuse, types_of
 from ptxgen.sim.storage import Array, rows_of
 
 _REDUCTIONS = {"add": np.add, "min": np.minimum, "max": np.maximum}
@@ -65,6 +66,8 @@ def load(batch: Batch, space: str, lanes: Array, addresses: Array, size: int) ->
 def _space(variant: Variant) -> str:
     address = variant.sources["a"]
     assert isinstance(address, Memory)
+    if address.space not in ("global", "shared", "param") or "policy" in variant.sources:
+        refuse(variant)
     return address.space
 
 
@@ -82,6 +85,8 @@ def ld(variant: Variant) -> Compute:
 
 def st(variant: Variant) -> Compute:
     space = _space(variant)
+    if space == "param":
+        refuse(variant)
 
     def run(batch: Batch, addresses: Array, values: Array | list[Array]) -> None:
         data = batch.pick(np.stack(values if isinstance(values, list) else [values], axis=1)).view(np.uint8)
@@ -93,7 +98,10 @@ def st(variant: Variant) -> Compute:
 
 
 def red(variant: Variant) -> Compute:
-    space, dtype, combine = _space(variant), last_type(variant), _REDUCTIONS[variant.qualifiers[1]]
+    space, dtype, operation = _space(variant), last_type(variant), chosen(variant, _REDUCTIONS)
+    if not operation or not is_integer(types_of(variant)[-1]):
+        refuse(variant)
+    combine = _REDUCTIONS[operation]
 
     def run(batch: Batch, addresses: Array, values: Array) -> None:
         lanes, values = batch.active_lanes(), np.ascontiguousarray(batch.pick(values))
@@ -102,3 +110,12 @@ def red(variant: Variant) -> Compute:
             combine.at(rows.view(dtype), index, values[which])
 
     return run
+
+
+def cvta(variant: Variant) -> Compute:
+    if variant.qualifiers[0] != "global":
+        refuse(variant)
+    return lambda _, address: address
+
+
+SEMANTICS: dict[str, Factory] = {"ld": ld, "st": st, "red": red, "cvta": cvta, "cvta.to": cvta}

@@ -6,7 +6,7 @@ from ptxgen.isa.forms import Variant
 from ptxgen.isa.operands import Either
 from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.sim.batch import Batch
-from ptxgen.sim.semantics.base import Compute
+from ptxgen.sim.semantics.base import Compute, Factory
 from ptxgen.sim.storage import Array
 
 
@@ -25,3 +25,6 @@ def shfl(variant: Variant) -> Compute:
         return [result, in_range] if isinstance(variant.results["d"], Either) else result
 
     return run
+
+
+SEMANTICS: dict[str, Factory] = {"shfl": shfl}
