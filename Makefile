@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-GOLDEN_TARGETS := sm_120a
+GOLDEN_TARGETS := sm_80 sm_120a
 
-.PHONY: demo test test-full lint golden bench
+.PHONY: demo test test-full lint golden generate bench
 
 demo: .venv/has-cuda $(if $(value MODEL),.venv/has-models)
 	$(BIN)/python examples/demo.py --model "$$MODEL"
@@ -21,8 +21,13 @@ lint: .venv/has-dev
 golden: .venv/has-cuda
 	$(BIN)/ptxgen gen --all $(addprefix --target ,$(GOLDEN_TARGETS)) -o kernels
 
+generate: .venv/has-cuda
+	$(BIN)/python tools/generate.py
+
 bench: .venv/has-dev
 	$(BIN)/python tools/bench_gemm.py
+	$(BIN)/python tools/bench_convert.py
+	$(BIN)/python tools/bench_builder.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -22,7 +22,7 @@ def scale_to_fp8(
     i = k.ctaid.x * k.ntid.x + k.tid.x
     with k.if_(i < pairs):
         low, high = k.ld(x + 2 * i, vec=2)
-        k.st(out + i, k.cvt(to, high * scale, low * scale))
+        k.st(out + i, k.cvt(to, high * scale, low * scale).view(b16))
 
 
 if __name__ == "__main__":

@@ -1,21 +1,22 @@
 """What every part of the builder stands on: the target, variables, special registers and comments."""
 
-from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from ptxgen.builder.emitter import Emitter
 from ptxgen.builder.pointers import Ptr, PtrVar
-from ptxgen.builder.values import Reg, T, Var, as_operand, compute, fresh
-from ptxgen.errors import BuildError
+from ptxgen.builder.values import Reg, Registers, T, Var, assign, compute, fresh, require_type
+from ptxgen.errors import BuildError, unknown
 from ptxgen.ir.nodes import Comment
-from ptxgen.ir.scope import Symbol
+from ptxgen.isa.special import SPECIAL_REGISTERS
 from ptxgen.isa.table import lookup
 from ptxgen.isa.targets import Target
-from ptxgen.isa.types import Scalar, Type, plain, u32
+from ptxgen.isa.types import u32
 
 
-def _special(emitter: Emitter, name: str) -> Reg[u32]:
-    return compute(emitter, u32, "mov.u32", Symbol(name, "special", u32))
+def _special(emitter: Emitter, name: str) -> Reg[Any]:
+    type_, needs = SPECIAL_REGISTERS[name]
+    emitter.unit.need(name, needs)
+    return compute(emitter, type_, f"mov.{type_}", name)
 
 
 class Axes:
@@ -42,26 +43,39 @@ class Base:
         self._emitter = emitter
         self.tid, self.ntid = Axes(emitter, "%tid"), Axes(emitter, "%ntid")
         self.ctaid, self.nctaid = Axes(emitter, "%ctaid"), Axes(emitter, "%nctaid")
+        self.clusterid, self.nclusterid = Axes(emitter, "%clusterid"), Axes(emitter, "%nclusterid")
+        self.cluster_ctaid, self.cluster_nctaid = Axes(emitter, "%cluster_ctaid"), Axes(emitter, "%cluster_nctaid")
 
     @property
     def target(self) -> Target:
-        return self._emitter.target
+        return self._emitter.unit.target
 
     @property
     def laneid(self) -> Reg[u32]:
         return _special(self._emitter, "%laneid")
 
+    def special(self, name: str) -> Reg[Any]:
+        """Read any special register, such as "%clock64" or "%cluster_ctarank"."""
+        if name not in SPECIAL_REGISTERS:
+            raise BuildError(unknown("special register", name, SPECIAL_REGISTERS).message)
+        return _special(self._emitter, name)
+
+    def has(self, spelling: str) -> bool:
+        """Whether the target has an instruction, so that a kernel can choose its path."""
+        return self._emitter.unit.has(lookup(spelling)[0].needs)
+
     def require(self, spelling: str) -> None:
         """Fail here if the target lacks an instruction, before some lesser one is blamed."""
-        lookup(spelling)[0].require(self.target)
+        self._emitter.unit.need(spelling, lookup(spelling)[0].needs)
 
     def comment(self, text: str) -> None:
         """Start a paragraph of the PTX."""
-        self._emitter.statements.append(Comment(str(text)))
+        self._emitter.append(Comment(str(text)))
 
     def mov(self, type_: type[T], value: Reg[T] | float) -> Reg[T]:
         """A register that holds `value`."""
-        return compute(self._emitter, require_type(type_), f"mov.{plain(type_)}", as_operand(value, type_))
+        assign(self._emitter, result := fresh(self._emitter, require_type(type_)), value)
+        return result
 
     @overload
     def var(self, type_: type[T], initial: Reg[T] | float, /, *, name: str | None = None) -> Var[T]: ...
@@ -72,27 +86,29 @@ class Base:
     def var(self, first: Any, initial: Any = None, /, *, name: str | None = None) -> Var[Any] | PtrVar[Any]:
         """A variable, which always starts with a value. `name` shows in the PTX."""
         if isinstance(first, Ptr):
-            return PtrVar(first.element, first.space, self.var(first._register(), name=name))
+            return PtrVar(first.element, first.space, self.var(first.address, name=name))
         type_, initial = (first.type, first) if isinstance(first, Reg) else (first, initial)
         if initial is None:
             raise BuildError("A variable needs a type and a first value, as in k.var(f32, 0.0), or a register.")
         emitter = self._emitter
-        variable: Var[Any] = Var(emitter, require_type(type_), emitter.new_name(type_, name), emitter.region)
+        variable: Var[Any] = Var(require_type(type_), emitter.new_name(type_, name), emitter.region)
         variable.set(initial)
         return variable
 
-    def _results(self, type_: Type, count: int, out: Sequence[Reg[Any]] | None) -> tuple[Reg[Any], ...]:
-        """New registers, or the variables that the caller wants assigned."""
-        if out is None:
-            return tuple(fresh(self._emitter, type_) for _ in range(count))
-        if not isinstance(out, Sequence) or len(out) != count or not all(isinstance(item, Var) for item in out):
-            raise BuildError(f"out takes a list of {count} variables, made with k.var; other values are immutable.")
-        for variable in out:
-            as_operand(variable, type_)
-        return tuple(out)
-
-
-def require_type(type_: type[T]) -> type[T]:
-    if not (isinstance(type_, type) and issubclass(type_, Scalar)):
-        raise BuildError(f"Expected a PTX type such as ptxgen.f32 or ptxgen.u32, not {type_!r}.")
-    return type_
+    @overload
+    def vars(
+        self, type_: type[T], count: Literal[2], initial: Reg[T] | float, *, name: str | None = None
+    ) -> tuple[Var[T], Var[T]]: ...
+    @overload
+    def vars(
+        self, type_: type[T], count: Literal[4], initial: Reg[T] | float, *, name: str | None = None
+    ) -> tuple[Var[T], Var[T], Var[T], Var[T]]: ...
+    @overload
+    def vars(
+        self, type_: type[T], count: int, initial: Reg[T] | float, *, name: str | None = None
+    ) -> tuple[Var[T], ...]: ...
+    def vars(self, type_: type[T], count: int, initial: Any = None, *, name: str | None = None) -> tuple[Var[T], ...]:
+        """`count` variables, such as the accumulators of an MMA."""
+        if not isinstance(count, int) or count < 1:
+            raise BuildError(f"The count of variables is a constant of 1 or more, not {count!r}.")
+        return Registers(self.var(type_, initial, name=name) for _ in range(count))

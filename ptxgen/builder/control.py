@@ -5,35 +5,48 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from attrs import define
+
 from ptxgen.builder.base import Base
 from ptxgen.builder.emitter import Emitter
-from ptxgen.builder.values import Reg, as_operand, compute, type_of
-from ptxgen.errors import BuildError
+from ptxgen.builder.rebinding import Bindings
+from ptxgen.builder.values import Reg, as_guard, as_operand, compute, type_of
+from ptxgen.errors import BuildError, nearest
 from ptxgen.ir.nodes import Comment, Label
-from ptxgen.ir.scope import Symbol
 from ptxgen.isa.types import Type, is_integer, pred, s32, sized, u32
 
 Bound = Reg[Any] | int
 
 
+@define
+class _Exit:
+    """An open loop or block, and the stem of its labels."""
+
+    name: str | None
+    label: str
+    is_loop: bool
+    continued: bool = False
+
+
 class Control(Base):
     def __init__(self, emitter: Emitter) -> None:
         super().__init__(emitter)
-        self._loop_ends: list[str] = []
+        self._exits: list[_Exit] = []
         self._last_if_end: Label | None = None
+        self._returns_early = False
 
-    def _jump(self, label: str, when: Reg[pred] | None = None, *, negate: bool = False) -> None:
-        self._emitter.emit("bra", Symbol(label, "label"), when=when, negate=negate)
+    def _jump(self, label: str, when: object = None, *, negate: bool = False) -> None:
+        self._emitter.emit("bra", label, guard=as_guard(self._emitter, when, negate=negate))
 
     def _place(self, name: str) -> Label:
-        self._emitter.statements.append(label := Label(name))
+        self._emitter.append(label := Label(name))
         return label
 
     @contextmanager
     def if_(self, condition: Reg[pred]) -> Iterator[None]:
         """Run the block in the threads where `condition` holds."""
-        end = self._emitter.numbered("$if") + "_end"
-        self._jump(end, _condition(condition), negate=True)
+        end = self._emitter.unit.numbered("$if") + "_end"
+        self._jump(end, False if condition is None else condition, negate=True)
         with self._emitter.nested():
             yield
         self._last_if_end = self._place(end)
@@ -53,66 +66,104 @@ class Control(Base):
         self._place(end)
 
     @contextmanager
-    def loop(self) -> Iterator[None]:
+    def block(self, label: str) -> Iterator[None]:
+        """A block that `k.break_(label)` jumps to the end of."""
+        stem = self._emitter.unit.numbered("$block")
+        with self._breakable(_Exit(label, stem, is_loop=False)):
+            yield
+        self._place(f"{stem}_end")
+
+    @contextmanager
+    def loop(self, *, label: str | None = None) -> Iterator[None]:
         """Repeat the block until `break_`."""
-        top = self._emitter.numbered("$loop")
-        with self._loop_body(top):
+        top = self._emitter.unit.numbered("$loop")
+        with self._loop_body(top, label):
             yield
         self._jump(top)
         self._place(f"{top}_end")
 
     @contextmanager
-    def for_(self, start: Bound, stop: Bound | None = None, step: Bound = 1) -> Iterator[Reg[Any]]:
-        """Repeat the block for each value of `range(start, stop, step)`. A register as `step` must be positive.
+    def for_(
+        self, start: Bound, stop: Bound | None = None, step: Bound = 1, *, label: str | None = None
+    ) -> Iterator[Reg[Any]]:
+        """Repeat the block for each value of `range(start, stop, step)`.
 
         The index has the type of the bounds that are registers; if none is, u32, or s32 for a negative bound.
+        A register as `step` must not be zero.
         """
         if stop is None:
             start, stop = 0, start
-        type_ = _index_type(start, stop, step)
+        emitter, type_ = self._emitter, _index_type(start, stop, step)
         stop, step = (bound.get() if isinstance(bound, Reg) else bound for bound in (stop, step))
-        descending = not isinstance(step, Reg) and step < 0
-        stride = -step if descending else step
-        top = self._emitter.numbered("$loop")
+        top = emitter.unit.numbered("$loop")
         index = self.var(type_, start, name="i")
-        self._jump(f"{top}_end", index <= stop if descending else index >= stop)
-        with self._loop_body(top):
+        down = step < 0 if not isinstance(step, Reg) or type_.kind == "signed" else False
+        if isinstance(down, Reg):
+            self._jump(f"{top}_end", (down & (index <= stop)) | (~down & (index >= stop)))
+        else:
+            self._jump(f"{top}_end", index <= stop if down else index >= stop)
+        with self._loop_body(top, label):
             yield index.get()
         # The distance left is tested before stepping, since a step past the end could wrap around.
-        left = index - stop if descending else stop - index
+        if isinstance(down, Reg):
+            sources = [as_operand(emitter, value, type_) for value in (index - stop, stop - index)]
+            left = compute(emitter, type_, f"selp.{type_}", *sources, down._name)
+        else:
+            left = index - stop if down else stop - index
+        stride = abs(step)
         unsigned = sized("unsigned", type_.bits)
-        more = compute(self._emitter, pred, f"setp.gt.{unsigned}", left, as_operand(stride, type_))
-        index.set(index - stride if descending else index + stride)
+        more = left.view(unsigned) > (stride.view(unsigned) if isinstance(stride, Reg) else stride)
+        index.set(index + step)
         self._jump(top, more)
         self._place(f"{top}_end")
 
     @contextmanager
-    def _loop_body(self, top: str) -> Iterator[None]:
-        self._place(top)
-        self._loop_ends.append(f"{top}_end")
-        with self._emitter.nested():
-            yield
-        self._loop_ends.pop()
+    def _breakable(self, exit_: _Exit) -> Iterator[None]:
+        self._exits.append(exit_)
+        try:
+            with self._emitter.nested():
+                yield
+        finally:
+            self._exits.pop()
 
-    def break_(self, *, when: Reg[pred] | None = None) -> None:
-        """Leave the innermost `loop` or `for_`."""
-        if not self._loop_ends:
-            raise BuildError("k.break_ must be inside `with k.loop()` or `with k.for_(...)`; k.ret ends the thread.")
-        self._jump(self._loop_ends[-1], when)
+    @contextmanager
+    def _loop_body(self, top: str, label: str | None) -> Iterator[None]:
+        self._place(top)
+        statements, loop, bindings = self._emitter.statements, _Exit(label, top, is_loop=True), Bindings()
+        start = len(statements)
+        with self._breakable(loop):
+            yield
+        bindings.check(statements, start)
+        if loop.continued:
+            self._place(f"{top}_next")
+
+    def _enclosing(self, call: str, label: str | None, candidates: list[_Exit]) -> _Exit:
+        for exit_ in reversed(candidates):
+            if exit_.name == label if label is not None else exit_.is_loop:
+                return exit_
+        if label is None:
+            raise BuildError(f"k.{call} must be inside `with k.loop()` or `with k.for_(...)`; k.ret ends the thread.")
+        if not isinstance(label, str):
+            raise BuildError(f"k.{call} takes a label; give a condition as when=.")
+        labels = [exit_.name for exit_ in candidates if exit_.name]
+        guess = nearest(label, labels)
+        way_out = f"Did you mean {guess!r}?" if guess else f"Give a loop label={label!r}, or use `with k.block(...)`."
+        raise BuildError(f"Nothing around this k.{call} has the label {label!r}. {way_out}")
+
+    def break_(self, label: str | None = None, *, when: Reg[pred] | None = None) -> None:
+        """Leave the innermost loop, or the loop or block with that label."""
+        self._jump(f"{self._enclosing('break_', label, self._exits).label}_end", when)
+
+    def continue_(self, label: str | None = None, *, when: Reg[pred] | None = None) -> None:
+        """Go on to the next trip of the innermost loop, or of the one with that label."""
+        loop = self._enclosing("continue_", label, [exit_ for exit_ in self._exits if exit_.is_loop])
+        loop.continued = True
+        self._jump(f"{loop.label}_next", when)
 
     def ret(self, *, when: Reg[pred] | None = None) -> None:
-        """End the thread."""
-        self._emitter.emit("ret", when=when)
-
-    def bar_sync(self, barrier: int = 0) -> None:
-        """Wait for every thread of the block."""
-        self._emitter.emit("bar.sync", as_operand(barrier, u32))
-
-
-def _condition(condition: Reg[pred]) -> Reg[pred]:
-    if not isinstance(condition, Reg) or condition.type is not pred:
-        raise BuildError(f"k.if_ takes a comparison such as x != 0, not {condition!r}; Python's `if` tests constants.")
-    return condition
+        """Leave the kernel, or a device function that returns nothing."""
+        self._returns_early = True
+        self._emitter.emit("ret", guard=as_guard(self._emitter, when))
 
 
 def _index_type(*bounds: Bound) -> Type:
@@ -121,6 +172,9 @@ def _index_type(*bounds: Bound) -> Type:
     start, stop, step = bounds
     if not isinstance(step, Reg) and step == 0:
         raise BuildError("The step of k.for_ cannot be 0; k.loop() repeats without counting.")
-    if any(isinstance(bound, Reg) for bound in bounds):
-        return type_of(*bounds)
-    return s32 if min(start, stop) < 0 else u32
+    if not any(isinstance(bound, Reg) for bound in bounds):
+        return s32 if min(start, stop) < 0 else u32
+    type_ = type_of(*bounds)
+    if type_.kind == "unsigned" and any(not isinstance(bound, Reg) and bound < 0 for bound in (start, stop)):
+        raise BuildError(f"A {type_} index cannot reach a negative bound; count with x.view(s{type_.bits}).")
+    return type_

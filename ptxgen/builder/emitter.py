@@ -1,22 +1,22 @@
-"""The kernel under construction: its registers and statements. Each instruction is checked as it is added."""
+"""A function under construction: its registers, its statements and which values can still be used."""
 
+import itertools
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-from attrs import define
+from typing import NoReturn
 
 from ptxgen.builder.origin import caller
+from ptxgen.builder.unit import Unit
 from ptxgen.errors import BuildError, Location
 from ptxgen.ir import nodes
-from ptxgen.ir.match import match
-from ptxgen.ir.scope import Symbol
-from ptxgen.isa.targets import Target
+from ptxgen.isa.table import lookup
 from ptxgen.isa.types import Type, f32, f64, pred, raw
 
 _PREFIXES = {pred: "p", f32: "f", f64: "fd"}
-_PREFIXES_BY_BITS = {8: "rb", 16: "rs", 32: "r", 64: "rd"}
+_PREFIXES_BY_BITS = {8: "rb", 16: "rs", 32: "r", 64: "rd", 128: "rq"}
+
+Guard = str | nodes.Not | None
 
 
 def require_identifier(name: object, what: str) -> str:
@@ -25,118 +25,90 @@ def require_identifier(name: object, what: str) -> str:
     return name
 
 
-@define(eq=False)
 class Region:
-    """The kernel's body, or that of a `with` block. A value can be used while the region that made it is open."""
+    """A function's body, or that of a `with` block. A value can be used while the region that made it is open."""
 
-    opened_at: Location | None = None
-    is_open: bool = True
+    __slots__ = ("emitter", "open_in", "opened_at")
 
+    def __init__(self, emitter: "Emitter", opened_at: Location | None = None) -> None:
+        self.emitter, self.opened_at = emitter, opened_at
+        self.open_in: Emitter | None = emitter
 
-class Register:
-    """What the emitter needs to know of a value."""
-
-    __slots__ = ("_emitter", "_name", "_region", "type")
-
-    def __init__(self, emitter: "Emitter", type_: Type, name: str, region: Region) -> None:
-        self._emitter, self.type, self._name, self._region = emitter, type_, name, region
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}[{self.type}]({self._name})"
-
-
-@define
-class At:
-    """A memory operand."""
-
-    base: Register | Symbol
-    offset: int = 0
+    def refuse(self, user: "Emitter") -> NoReturn:
+        """Say why `user` cannot have a value of this region."""
+        if self.emitter is not user or not self.opened_at:
+            _elsewhere()
+        raise BuildError(
+            f"This value was made inside the `with` block at {self.opened_at}, which has ended.\n"
+            "Python's `=` only rebinds a name. To carry a value out of a block or round a loop, "
+            "make a variable before it, v = k.var(...), and assign with v.set(...)."
+        )
 
 
-Operand = Register | Symbol | At | int | nodes.Float | Sequence["Operand"]
+def _elsewhere(_: object = None) -> NoReturn:
+    raise BuildError("This belongs to another kernel or function; pass it as an argument, or compute it here.")
 
 
 class Emitter:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.version = target.ptx
+    """It checks that the target has each instruction. Its callers check the operands, which they give as IR."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
         self.statements: list[nodes.Statement] = []
-        self.shared: list[nodes.Variable] = []
-        self.dynamic_shared = 0
-        self.region = Region()
-        self._storage: dict[str, Type] = {}
-        self._counts: Counter[str] = Counter()
+        self.append: Callable[[nodes.Statement], None] = self.statements.append
+        self.region = self.root = Region(self)
+        self.admitted: set[object] = set()
+        self.multiples: dict[str, int] = {}
+        """A power of two that divides a register's value, where one is known."""
+        self._pools: dict[str, tuple[Type, Iterator[str]]] = {}
+        self._names: dict[Type, Iterator[str]] = {}
 
     def new_name(self, type_: Type, hint: str | None = None) -> str:
+        if hint is not None:
+            return next(self._pool(f"%{require_identifier(hint, 'a variable')}_", type_))
+        if type_ not in self._names:
+            self._names[type_] = self._pool("%" + (_PREFIXES.get(type_) or _PREFIXES_BY_BITS[type_.bits]), type_)
+        return next(self._names[type_])
+
+    def _pool(self, prefix: str, type_: Type) -> Iterator[str]:
         """Registers are declared as plain bits, so that one can be viewed as any type of its width."""
-        storage = raw(type_)
-        if hint is None:
-            prefix = "%" + (_PREFIXES.get(type_) or _PREFIXES_BY_BITS[type_.bits])
-        else:
-            prefix = f"%{require_identifier(hint, 'a variable')}_"
-        while self._storage.setdefault(prefix, storage) is not storage:
-            prefix += f"{storage}_"
-        return self.numbered(prefix)
+        while prefix in self._pools and self._pools[prefix][0] is not raw(type_):
+            prefix += f"{raw(type_)}_"
+        return self._pools.setdefault(prefix, (raw(type_), (f"{prefix}{n}" for n in itertools.count())))[1]
 
-    def numbered(self, prefix: str) -> str:
-        self._counts[prefix] += 1
-        return f"{prefix}{self._counts[prefix] - 1}"
+    def emit(self, spelling: str, *operands: nodes.Operand, guard: Guard = None) -> None:
+        if spelling not in self.admitted:
+            self.admit(spelling)
+        self.append(nodes.Instruction(spelling, operands, guard, 0, caller(3)))
 
-    def registers(self) -> list[nodes.Variable]:
-        return [nodes.Variable("reg", str(type_), name, self._counts[name]) for name, type_ in self._storage.items()]
+    def admit(self, spelling: str) -> None:
+        self.unit.need(spelling, lookup(spelling)[0].needs)
+        self.admitted.add(spelling)
 
     @contextmanager
     def nested(self) -> Iterator[None]:
         outer = self.region
-        self.region = Region(caller())
+        self.region = Region(self, caller())
         try:
             yield
         finally:
-            self.region.is_open = False
+            self.region.open_in = None
             self.region = outer
 
-    def emit(self, spelling: str, *operands: Operand, when: Register | None = None, negate: bool = False) -> None:
-        if not self.region.is_open:
-            raise BuildError("This value belongs to a kernel that has been built; make it again in this one.")
-        symbols: dict[str, Symbol] = {}
-        lowered = tuple(self._lower(operand, symbols) for operand in operands)
-        guard: str | nodes.Not | None = None
-        if when is not None:
-            if not isinstance(when, Register):
-                raise BuildError(f"A condition must be a pred register, not {when!r}; Python's `if` tests constants.")
-            name = self._declare(when, symbols)
-            guard = nodes.Not(name) if negate else name
-        instruction = nodes.Instruction(spelling, lowered, guard, origin=caller())
-        self.version = max(self.version, match(instruction, self.target, symbols.get).needs.ptx)
-        self.statements.append(instruction)
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """While a function that this one calls is being built, nothing may be added here."""
+        append, self.append = self.append, _elsewhere
+        try:
+            yield
+        finally:
+            self.append = append
 
-    def _lower(self, operand: Operand, symbols: dict[str, Symbol]) -> nodes.Operand:
-        if isinstance(operand, Register | Symbol):
-            return self._declare(operand, symbols)
-        if isinstance(operand, int | nodes.Float):
-            return operand
-        if isinstance(operand, At):
-            return nodes.Address(self._declare(operand.base, symbols), operand.offset)
-        if isinstance(operand, list | tuple):
-            return nodes.Vector(tuple(self._lower(item, symbols) for item in operand))
-        raise BuildError(f"Expected a register, not a {type(operand).__name__}.")
-
-    def _declare(self, named: Register | Symbol, symbols: dict[str, Symbol]) -> str:
-        if isinstance(named, Register):
-            self.require_usable(named)
-            named = Symbol(named._name, "reg", named.type)
-        # One register under two types is, as declared, plain bits.
-        seen = symbols.setdefault(named.name, named)
-        if seen.type is not named.type and named.type:
-            symbols[named.name] = Symbol(named.name, "reg", raw(named.type))
-        return named.name
-
-    def require_usable(self, register: Register) -> None:
-        if register._emitter is not self:
-            raise BuildError("This value belongs to another kernel; pass it as an argument, or compute it here.")
-        if not register._region.is_open:
-            raise BuildError(
-                f"This value was made inside the `with` block at {register._region.opened_at}, which has ended.\n"
-                "Python's `=` only rebinds a name. To carry a value out of a block or round a loop, "
-                "make a variable before it, v = k.var(...), and assign with v.set(...)."
-            )
+    def close(self) -> nodes.Block:
+        self.root.open_in, self.append = None, _elsewhere
+        registers = [
+            nodes.Variable("reg", str(type_), prefix, int(next(names)[len(prefix) :]))
+            for prefix, (type_, names) in self._pools.items()
+        ]
+        body, self.statements = nodes.Block((*registers, *self.statements)), []
+        return body

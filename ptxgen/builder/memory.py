@@ -1,54 +1,64 @@
-"""Shared memory, loads, stores and asynchronous copies."""
+"""Variables in memory, and moving pointers between state spaces."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, overload
+import numbers
+from collections.abc import Iterable
+from typing import Any, Literal
 
-from ptxgen.builder.base import Base, require_type
-from ptxgen.builder.emitter import Operand
+from ptxgen.builder.base import Base
+from ptxgen.builder.constants import bits_of
 from ptxgen.builder.pointers import Ptr, require_pointer
-from ptxgen.builder.values import Reg, T, Var, as_operand, compute
-from ptxgen.errors import BuildError, TargetError
+from ptxgen.builder.values import Reg, T, as_operand, compute, require_type
+from ptxgen.errors import BuildError, TargetError, unknown
 from ptxgen.ir.nodes import Variable, lay_out
-from ptxgen.ir.scope import Symbol
-from ptxgen.isa.types import Type, plain, pred, raw, u32
+from ptxgen.isa.types import Type, pred, u32, u64
+
+Space = Literal["global", "shared", "shared::cluster", "const", "local"]
 
 _DYNAMIC = Variable("shared", "b8", "$dynamic", dims=(None,), align=1024, linkage="extern")
+_ADDRESS_TYPES: dict[str, Type] = {
+    "global": u64,
+    "shared": u32,
+    "shared::cluster": u32,
+    "const": u64,
+    "local": u64,
+    "generic": u64,
+}
+_LIMITS = {"const": 64 << 10, "local": 512 << 10, "global": 1 << 31}
 
 
-def _spelling(opcode: str, pointer: Ptr[Any], count: int, nc: bool = False) -> str:
-    return f"{opcode}.{pointer.space}{'.nc' * nc}{f'.v{count}' * (count != 1)}.{plain(pointer.element)}"
+def _address_type(space: str) -> Type:
+    if space not in _ADDRESS_TYPES:
+        raise BuildError(unknown("state space", space, _ADDRESS_TYPES).message)
+    return _ADDRESS_TYPES[space]
 
 
-def _stored(value: object, element: Type) -> Operand:
-    """Memory of a bit type takes any value of its width, and any memory takes plain bits."""
-    if isinstance(value, Reg) and value.type.bits == element.bits and raw(element) in (element, value.type):
-        return value
-    return as_operand(value, element)
+def _size(type_: Type, count: object, align: int) -> tuple[int, int]:
+    if not isinstance(count, numbers.Integral) or count < 1:
+        raise BuildError(f"A variable needs a constant size of 1 or more, not {count!r}.")
+    if align not in [1 << bits for bits in range(11)]:
+        raise BuildError(f"align must be a power of two up to 1024, not {align!r}.")
+    width = require_type(type_).bits // 8
+    return int(count) * width, max(align, width)
 
 
-class MemoryAccess(Base):
+class Memory(Base):
     def shared(self, type_: type[T], count: int, *, align: int = 16, dynamic: bool = False) -> Ptr[T]:
         """`count` elements of shared memory. `dynamic` ones are sized at launch, and may total more than 48 KiB."""
-        if not isinstance(count, int) or count < 1:
-            raise BuildError(f"Shared memory needs a constant size of 1 or more, not {count!r}.")
-        if align not in [1 << bits for bits in range(11)]:
-            raise BuildError(f"align must be a power of two up to 1024, not {align!r}.")
-        emitter, width, offset = self._emitter, require_type(type_).bits // 8, 0
-        align = max(align, width)
+        unit, (size, align), offset = self._emitter.unit, _size(type_, count, align), 0
         if dynamic:
-            variable, offset = _DYNAMIC, emitter.dynamic_shared + -emitter.dynamic_shared % align
-            emitter.dynamic_shared = offset + count * width
+            variable, offset = _DYNAMIC, unit.dynamic_shared + -unit.dynamic_shared % align
+            unit.dynamic_shared = offset + size
         else:
-            variable = Variable("shared", "b8", emitter.numbered("$shared"), dims=(count * width,), align=align)
-        if variable not in emitter.shared:
-            emitter.shared.append(variable)
+            variable = Variable("shared", "b8", unit.numbered("$shared"), dims=(size,), align=align)
+        if not dynamic or variable not in unit.variables:
+            unit.variables.append(variable)
         self._check_shared_size()
-        return Ptr(type_, "shared", compute(emitter, u32, "mov.u32", Symbol(variable.name, "shared")), offset)
+        return self._pointer_to(variable, type_, offset, size)
 
     def _check_shared_size(self) -> None:
-        target = self.target
-        _, static = lay_out(sorted(self._emitter.shared, key=lambda variable: variable is _DYNAMIC))
-        if (total := static + self._emitter.dynamic_shared) > target.max_shared:
+        target, unit = self.target, self._emitter.unit
+        _, static = lay_out(sorted((v for v in unit.variables if v.space == "shared"), key=lambda v: v is _DYNAMIC))
+        if (total := static + unit.dynamic_shared) > target.max_shared:
             raise TargetError(
                 f"This makes {total} bytes of shared memory, and a block on {target} has {target.max_shared}; "
                 "use smaller tiles or fewer stages."
@@ -59,74 +69,87 @@ class MemoryAccess(Base):
                 "pass dynamic=True."
             )
 
-    @overload
-    def ld(self, pointer: Ptr[T], *, nc: bool = ...) -> Reg[T]: ...
-    @overload
-    def ld(
-        self, pointer: Ptr[T], *, vec: int, nc: bool = ..., out: Sequence[Var[T]] | None = ...
-    ) -> tuple[Reg[T], ...]: ...
-    def ld(
-        self, pointer: Ptr[T], *, vec: int | None = None, nc: bool = False, out: Sequence[Var[T]] | None = None
-    ) -> Reg[T] | tuple[Reg[T], ...]:
-        """Load one element, or `vec` of them. `nc` promises that nothing writes them while the kernel runs."""
-        count = 1 if vec is None else vec
-        if count not in (1, 2, 4):
-            raise BuildError(f"vec must be 1, 2 or 4, not {vec!r}; for more, load words: ptr.view(b32).")
-        results = self._results(require_pointer(pointer).element, count, out)
-        self._emitter.emit(_spelling("ld", pointer, count, nc), _vector(results), pointer._operand())
-        return results[0] if vec is None else results
+    def const(self, type_: type[T], values: Iterable[float], *, align: int = 16) -> Ptr[T]:
+        """A read-only table in constant memory, which holds 64 KiB."""
+        if not isinstance(values, Iterable):
+            raise BuildError(f"k.const takes the table's values, not {values!r}.")
+        return self._variable("const", type_, values, align)
 
-    def st(
-        self, pointer: Ptr[Any], value: Reg[Any] | float | Sequence[Reg[Any] | float], *, when: Reg[pred] | None = None
-    ) -> None:
-        """Store one element, or a list of two or four."""
-        element = require_pointer(pointer).element
-        values = [_stored(item, element) for item in (value if isinstance(value, Sequence) else [value])]
-        self._emitter.emit(_spelling("st", pointer, len(values)), pointer._operand(), _vector(values), when=when)
+    def global_(self, type_: type[T], values: int | Iterable[float], *, align: int = 16) -> Ptr[T]:
+        """A variable in global memory: that many zeros, or those values. It lives as long as the loaded kernel."""
+        return self._variable("global", type_, values, align)
 
-    def red(
-        self, op: Literal["add", "min", "max"], pointer: Ptr[T], value: Reg[T] | int, *, when: Reg[pred] | None = None
-    ) -> None:
-        """Combine `value` into memory, atomically."""
-        element = require_pointer(pointer).element
-        spelling = f"red.{pointer.space}.{op}.{element}"
-        self._emitter.emit(spelling, pointer._operand(), as_operand(value, element), when=when)
+    def local(self, type_: type[T], count: int, *, align: int = 16) -> Ptr[T]:
+        """`count` elements of each thread's own memory, for an array that is indexed at run time."""
+        _size(type_, count, align)
+        return self._variable("local", type_, count, align)
 
-    def cp_async(
-        self,
-        destination: Ptr[Any],
-        source: Ptr[Any],
-        size: Literal[4, 8, 16] = 16,
-        *,
-        cache: Literal["ca", "cg"] = "cg",
-        src_size: Reg[u32] | int | None = None,
-        ignore_src: Reg[pred] | None = None,
-        when: Reg[pred] | None = None,
-    ) -> None:
-        """Start copying `size` bytes from global to shared memory.
+    def _variable(self, space: str, type_: type[T], contents: int | Iterable[float], align: int) -> Ptr[T]:
+        emitter, width = self._emitter, require_type(type_).bits // 8
+        data = None
+        if isinstance(contents, Iterable) and not isinstance(contents, Ptr):
+            data = b"".join(bits_of(value, type_).to_bytes(width, "little") for value in contents)
+        size, align = _size(type_, contents if data is None else len(data) // width, align)
+        initializer = data and f"{{{', '.join(map(str, data))}}}"
+        name = emitter.unit.numbered(f"${space}")
+        variable = Variable(space, "b8", name, dims=(size,), align=align, initializer=initializer or None)
+        _, total = lay_out([*(v for v in emitter.unit.variables if v.space == space == "const"), variable])
+        if total > _LIMITS[space]:
+            raise BuildError(
+                f"This makes {total} bytes of {space} memory, and the limit is {_LIMITS[space]}; "
+                "pass the data as an argument."
+            )
+        (emitter.append if space == "local" else emitter.unit.variables.append)(variable)
+        return self._pointer_to(variable, type_, 0, size)
 
-        Only `src_size` bytes are read, or none where `ignore_src` holds; the rest of the destination becomes zeros.
-        """
-        operands: list[Operand] = [
-            require_pointer(destination, "shared")._operand(),
-            require_pointer(source, "global")._operand(),
-            as_operand(size, u32),
-        ]
-        if src_size is not None:
-            if isinstance(src_size, int) and src_size > size:
-                raise BuildError(f"src_size cannot be {src_size} in a copy of {size} bytes.")
-            operands.append(as_operand(src_size, u32))
-        if ignore_src is not None:
-            operands.append(self.mov(pred, ignore_src) if isinstance(ignore_src, int) else as_operand(ignore_src, pred))
-        self._emitter.emit(f"cp.async.{cache}.shared.global", *operands, when=when)
+    def _pointer_to(self, variable: Variable, type_: type[T], offset: int, size: int) -> Ptr[T]:
+        address = _ADDRESS_TYPES[variable.space]
+        base = compute(self._emitter, address, f"mov.{address}", variable.name)
+        return Ptr(type_, variable.space, base, offset, variable.alignment, range(offset, offset + size))
 
-    def cp_async_commit_group(self) -> None:
-        self._emitter.emit("cp.async.commit_group")
+    def pointer(self, type_: type[T], address: Reg[Any], space: Space | Literal["generic"] = "global") -> Ptr[T]:
+        """The inverse of `ptr.address`, as for a pointer that was loaded from memory."""
+        return Ptr(require_type(type_), space, self.mov(_address_type(space), address))
 
-    def cp_async_wait_group(self, pending: int) -> None:
-        """Wait until at most the latest `pending` groups of this thread are still in flight."""
-        self._emitter.emit("cp.async.wait_group", as_operand(pending, u32))
+    def _resized(self, address: Reg[Any], type_: Type) -> Reg[Any]:
+        if address.type is type_:
+            return address
+        source = as_operand(self._emitter, address, address.type)
+        return compute(self._emitter, type_, f"cvt.{type_}.{address.type}", source)
 
+    def _wide(self, pointer: Ptr[Any]) -> Any:
+        return as_operand(self._emitter, self._resized(pointer.address, u64), u64)
 
-def _vector(items: Sequence[Operand]) -> Operand:
-    return items[0] if len(items) == 1 else items
+    def cvta(self, pointer: Ptr[T]) -> Ptr[T]:
+        """The generic address of a pointer, which can stand for any state space."""
+        if require_pointer(pointer).space == "generic":
+            return pointer.get()
+        return Ptr(
+            pointer.element, "generic", compute(self._emitter, u64, f"cvta.{pointer.space}.u64", self._wide(pointer))
+        )
+
+    def cvta_to(self, space: Space, pointer: Ptr[T]) -> Ptr[T]:
+        """A generic pointer as one into the space where it points."""
+        type_, source = _address_type(space), self._wide(require_pointer(pointer, "generic"))
+        return Ptr(
+            pointer.element, space, self._resized(compute(self._emitter, u64, f"cvta.to.{space}.u64", source), type_)
+        )
+
+    def isspacep(self, space: Space, pointer: Ptr[Any]) -> Reg[pred]:
+        """Whether a generic pointer points into that space."""
+        return compute(self._emitter, pred, f"isspacep.{space}", self._wide(require_pointer(pointer, "generic")))
+
+    def _in_cluster(self, pointer: Ptr[Any]) -> Any:
+        if require_pointer(pointer).space != "shared::cluster":
+            require_pointer(pointer, "shared")
+        return as_operand(self._emitter, pointer.address, u32)
+
+    def mapa(self, pointer: Ptr[T], rank: Reg[u32] | int) -> Ptr[T]:
+        """The same place in the shared memory of the cluster's block `rank`."""
+        emitter = self._emitter
+        sources = self._in_cluster(pointer), as_operand(emitter, rank, u32)
+        return Ptr(pointer.element, "shared::cluster", compute(emitter, u32, "mapa.shared::cluster.u32", *sources))
+
+    def getctarank(self, pointer: Ptr[Any]) -> Reg[u32]:
+        """The rank of the block whose shared memory a pointer points into."""
+        return compute(self._emitter, u32, "getctarank.shared::cluster.u32", self._in_cluster(pointer))

@@ -3,31 +3,74 @@
 import numbers
 from typing import Any, Generic, NoReturn, Self
 
-from ptxgen.builder.emitter import At
-from ptxgen.builder.values import Reg, T, U, Var, compute
+from ptxgen.builder.emitter import Emitter
+from ptxgen.builder.values import Reg, T, U, Var, compute, require_type, use
 from ptxgen.errors import BuildError
+from ptxgen.ir.nodes import Address
 from ptxgen.isa.types import Type, integer_range, is_integer, s32, s64, sized
+
+ARGUMENT_ALIGNMENT = 128
+"""An argument is taken to be aligned for any access, as every allocation is."""
+
+_OFFSETS = integer_range(s32)
 
 
 class Ptr(Generic[T]):
-    """An immutable address in global or shared memory. `ptr + n` is `n` elements further on."""
+    """An immutable address in a state space. `ptr + n` is `n` elements further on.
 
-    __slots__ = ("_base", "_offset", "element", "space")
+    The register `_base` is known to be a multiple of `_multiple` and, if there is an `_extent`, to have that range of
+    offsets around it.
+    """
+
+    __slots__ = ("_base", "_extent", "_multiple", "_offset", "_region", "element", "space")
     __array_ufunc__ = None
 
-    def __init__(self, element: type[T], space: str, base: Reg[Any], offset: int = 0) -> None:
+    def __init__(
+        self,
+        element: type[T],
+        space: str,
+        base: Reg[Any],
+        offset: int = 0,
+        multiple: int = 1,
+        extent: range | None = None,
+    ) -> None:
         if element.kind == "pred":
             raise BuildError("Memory cannot hold a pred; store a u8 made with k.selp.")
         self.element, self.space, self._base, self._offset = element, space, base, offset
+        self._multiple, self._extent, self._region = multiple, extent, base._region.emitter.region
 
     def get(self) -> "Ptr[T]":
         """The address as of now."""
         return self
 
+    def _now(self) -> "Ptr[T]":
+        if self._region.open_in is None:
+            self._region.refuse(self._region.emitter)
+        return self.get()
+
     def view(self, element: type[U]) -> "Ptr[U]":
         """The same address, holding another type."""
-        now = self.get()
-        return Ptr(element, now.space, now._base, now._offset)
+        now = self._now()
+        return Ptr(require_type(element), now.space, now._base, now._offset, now._multiple, now._extent)
+
+    def sized(self, count: int) -> "Ptr[T]":
+        """The same address, declared to hold `count` elements: a constant index outside them is refused."""
+        if not isinstance(count, numbers.Integral) or count < 0:
+            raise BuildError(f"A size is a constant of 0 or more, not {count!r}.")
+        now = self._now()
+        size = int(count) * self.element.bits // 8
+        now._require_inside(size)
+        return Ptr(
+            now.element, now.space, now._base, now._offset, now._multiple, range(now._offset, now._offset + size)
+        )
+
+    @property
+    def address(self) -> Reg[Any]:
+        """The address as a number: a u32 in shared memory, and else a u64."""
+        now = self._now()
+        if now._offset not in (integer_range(s64) if now._base.type.bits == 64 else _OFFSETS):
+            raise BuildError(f"An offset of {now._offset} bytes is beyond any {self.space} address.")
+        return now._base + now._offset
 
     def __add__(self, index: Reg[Any] | int) -> "Ptr[T]":
         return self._moved(index, self.element.bits // 8)
@@ -38,31 +81,50 @@ class Ptr(Generic[T]):
         return self._moved(index, -(self.element.bits // 8))
 
     def _moved(self, index: object, stride: int) -> "Ptr[T]":
-        if isinstance(index, numbers.Integral):
-            now = self.get()
-            return Ptr(now.element, now.space, now._base, now._offset + int(index) * stride)
+        if type(index) is int or (not isinstance(index, Reg) and isinstance(index, numbers.Integral)):
+            now = self._now()
+            return Ptr(now.element, now.space, now._base, now._offset + int(index) * stride, now._multiple, now._extent)
         if not isinstance(index, Reg) or not is_integer(index.type):
             raise BuildError(f"A pointer moves by a whole number or an integer register, not by {index!r}.")
-        emitter, address = self._base._emitter, self._base.type
+        emitter, address = self._region.emitter, self._base.type
+        start, name = self._use(emitter), use(emitter, index)
+        multiple = min(self._multiple, abs(stride) * emitter.multiples.get(name, 1))
         if stride > 0 and (address.bits, index.type.bits) == (64, 32):
-            base = compute(emitter, address, f"mad.wide.{index.type}", index, stride, self._base)
+            base = compute(emitter, address, f"mad.wide.{index.type}", name, stride, start)
         else:
             if index.type.bits != address.bits:
                 resized = sized(index.type.kind, address.bits)
-                index = compute(emitter, resized, f"cvt.{resized}.{index.type}", index)
-            base = compute(emitter, address, f"mad.lo.s{address.bits}", index, stride, self._base)
-        return Ptr(self.element, self.space, base, self._offset)
+                name = compute(emitter, resized, f"cvt.{resized}.{index.type}", name)._name
+            base = compute(emitter, address, f"mad.lo.s{address.bits}", name, stride, start)
+        return Ptr(self.element, self.space, base, self._offset, multiple)
 
-    def _register(self) -> Reg[Any]:
-        """The whole address, offset and all."""
-        limits = integer_range(s64 if self.space == "global" else s32)
-        if self._offset not in limits:
-            raise BuildError(f"An offset of {self._offset} bytes is beyond any {self.space} address.")
-        return self._base + self._offset
+    def _use(self, emitter: Emitter) -> str:
+        if self._region.open_in is not emitter:
+            self._region.refuse(emitter)
+        return self._base._name
 
-    def _operand(self) -> At:
-        """An instruction's own offset has 32 bits."""
-        return At(self._base, self._offset) if self._offset in integer_range(s32) else At(self._register())
+    def _operand(self, emitter: Emitter, alignment: int, size: int) -> Address:
+        """For an access of `size` bytes. An instruction's own offset has 32 bits."""
+        name, offset = self._use(emitter), self._offset
+        if offset % alignment and (known := min(alignment, self._multiple)) and offset % known:
+            raise BuildError(
+                f"This access must be aligned to {alignment} bytes, but its address is {offset % known} past a "
+                f"multiple of {known}.\nUse an offset that is a multiple of {alignment} bytes, or a narrower access."
+            )
+        if self._extent is not None:
+            self._require_inside(size)
+        return Address(name, offset) if offset in _OFFSETS else Address(self.address._name)
+
+    def _require_inside(self, size: int) -> None:
+        extent, width = self._extent, self.element.bits // 8
+        if extent is not None and not extent.start <= self._offset <= extent.stop - size:
+            first = self._offset - extent.start
+            last = (len(extent) - size) // width
+            way_out = f"start at an index from 0 to {last}, or make it larger" if last >= 0 else "make it larger"
+            raise BuildError(
+                f"This reaches bytes {first} to {first + size - 1} of {self.space} memory that has {len(extent)} "
+                f"({len(extent) // width} of {self.element}); {way_out}."
+            )
 
     def __getitem__(self, *_: object) -> NoReturn:
         raise BuildError("Memory is read with k.ld(ptr + i) and written with k.st(ptr + i, value).")
@@ -83,7 +145,7 @@ class PtrVar(Ptr[T]):
         return Ptr(self.element, self.space, self._base.get())
 
     def set(self, pointer: Ptr[T]) -> None:
-        self._base.set(require_pointer(pointer, self.space, self.element)._register())
+        self._base.set(require_pointer(pointer, self.space, self.element).address)
 
     def __iadd__(self, index: Reg[Any] | int) -> Self:
         self.set(Ptr(self.element, self.space, self._base) + index)

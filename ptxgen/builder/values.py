@@ -2,11 +2,15 @@
 
 import numbers
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from ptxgen.builder.constants import constant
-from ptxgen.builder.emitter import Emitter, Operand, Register
+from ptxgen.builder.emitter import Emitter, Guard, Region
+from ptxgen.builder.origin import caller
 from ptxgen.errors import BuildError
+from ptxgen.ir.nodes import Instruction, Not, Operand
+from ptxgen.isa.table import find
 from ptxgen.isa.types import Scalar, Type, integer_range, is_integer, plain, pred, raw, u32
 
 T = TypeVar("T", bound=Scalar)
@@ -14,24 +18,68 @@ U = TypeVar("U", bound=Scalar)
 
 
 def fresh(emitter: Emitter, type_: type[T]) -> "Reg[T]":
-    return Reg(emitter, type_, emitter.new_name(type_), emitter.region)
+    return Reg(type_, emitter.new_name(type_), emitter.region)
 
 
 def compute(emitter: Emitter, type_: type[T], spelling: str, *sources: Operand) -> "Reg[T]":
     """Emit an instruction that has one result."""
-    result = fresh(emitter, type_)
-    emitter.emit(spelling, result, *sources)
-    return result
+    if spelling not in emitter.admitted:
+        emitter.admit(spelling)
+    name = emitter.new_name(type_)
+    emitter.append(Instruction(spelling, (name, *sources), None, 0, caller(3)))
+    return Reg(type_, name, emitter.region)
 
 
-def as_operand(value: object, type_: Type) -> Operand:
+def use(emitter: Emitter, value: "Reg[Any]") -> str:
+    """The name of a register, if it can be read here."""
+    if value._region.open_in is not emitter:
+        value._region.refuse(emitter)
+    return value._name
+
+
+def as_operand(emitter: Emitter, value: object, type_: Type) -> Operand:
     """A register of exactly this type, or a number that it holds."""
-    if not isinstance(value, Reg):
-        return constant(value, type_)
-    if value.type is not type_:
-        relabel = f", or keep its bits with x.view({type_})" if value.type.bits == type_.bits else ""
-        raise BuildError(f'Expected {type_}, not {value.type}. Convert it with k.cvt("{type_}", x){relabel}.')
-    return value
+    if isinstance(value, Reg):
+        if value.type is not type_:
+            raise BuildError(f"Expected {type_}, not {value.type}. {how_to_get(type_, value.type)}")
+        return value._name if value._region.open_in is emitter else value._region.refuse(emitter)
+    number = constant(value, type_)
+    return number if plain(type_) is type_ else compute(emitter, type_, f"mov.{raw(type_)}", number)._name
+
+
+def as_guard(emitter: Emitter, when: object, *, negate: bool = False) -> Guard:
+    if when is None:
+        return None
+    if not isinstance(when, Reg) or when.type is not pred:
+        raise BuildError(
+            f"A condition must be a comparison such as x != 0, not {when!r}; Python's `if` tests constants."
+        )
+    return Not(use(emitter, when)) if negate else use(emitter, when)
+
+
+def how_to_get(wanted: Type, given: Type) -> str:
+    if pred in (wanted, given):
+        return "A comparison such as x != 0 makes a pred, and k.selp makes a number of one."
+    relabel = f"x.view({wanted})" if wanted.bits == given.bits else "k.pack or k.unpack"
+    if "bits" in (wanted.kind, given.kind) or wanted.lanes != given.lanes:
+        return f"Get at its bits with {relabel}."
+    keep_bits = f", or keep its bits with {relabel}" * (wanted.bits == given.bits)
+    return f"Convert it with k.{'convert' if wanted.kind == given.kind == 'float' else 'cvt'}({wanted}, x){keep_bits}."
+
+
+def assign(emitter: Emitter, register: "Reg[Any]", value: object) -> None:
+    type_ = register.type
+    source = as_operand(emitter, value, type_) if isinstance(value, Reg) else constant(value, type_)
+    if type_.bits == 8:  # There is no mov of a byte.
+        emitter.emit("cvt.u8.u8", use(emitter, register), source)
+    else:
+        emitter.emit(f"mov.{plain(type_)}", use(emitter, register), source)
+
+
+def require_type(type_: type[T]) -> type[T]:
+    if type(type_) is not type(Scalar):
+        raise BuildError(f"Expected a PTX type such as ptxgen.f32 or ptxgen.u32, not {type_!r}.")
+    return type_
 
 
 def type_of(*values: object) -> Type:
@@ -43,16 +91,24 @@ def type_of(*values: object) -> Type:
     raise BuildError(f"Expected a register, but got {given}; k.mov(type, number) makes one.")
 
 
+@cache
 def _arithmetic(type_: Type, opcode: str) -> str:
-    if type_.bits < 16 or type_.kind == "bits":
-        way_out = 'convert it with k.cvt("u32", x)' if is_integer(type_) else "say what it is with x.view or k.selp"
-        raise BuildError(f"There is no arithmetic on {type_}; {way_out}.")
     # Without .rn, ptxas would fuse a mul and an add, which changes the bits.
-    return f"{opcode}{'.rn' if type_.kind == 'float' else '.lo' if opcode == 'mul' else ''}.{type_}"
+    rounded = type_.kind == "float" and opcode in ("add", "sub", "mul", "div")
+    spelling = f"{opcode}{'.rn' if rounded else '.lo' if opcode == 'mul' else ''}.{type_}"
+    if not find(spelling) or (opcode.startswith("setp") and type_.lanes > 1):
+        if type_.kind == "bits" or type_ is pred:
+            way_out = "say what it is with x.view or k.selp"
+        else:
+            way_out = f"widen it with {'k.convert(f32, x)' if type_.kind == 'float' else 'k.cvt(s32, x)'}"
+        raise BuildError(f"PTX has no {opcode} on {type_}; {way_out}.")
+    return spelling
 
 
 def _whole(value: object) -> int | None:
-    return int(value) if isinstance(value, numbers.Integral) else None
+    if isinstance(value, Reg):  # Asking `numbers` is slow.
+        return None
+    return value if type(value) is int else int(value) if isinstance(value, numbers.Integral) else None
 
 
 def _log2(value: object) -> int | None:
@@ -63,7 +119,7 @@ def _log2(value: object) -> int | None:
 def _comparison(name: str) -> "Callable[[Reg[Any], object], Reg[pred]]":
     def compare(self: "Reg[Any]", other: object) -> "Reg[pred]":
         test = "neu" if name == "ne" and self.type.kind == "float" else name  # As in Python, NaN != NaN.
-        return self._apply(f"setp.{test}.{self.type}", self, other, result=pred)
+        return self._binary(f"setp.{test}", self, other, pred)
 
     return compare
 
@@ -71,21 +127,24 @@ def _comparison(name: str) -> "Callable[[Reg[Any], object], Reg[pred]]":
 def _bitwise(opcode: str) -> "Callable[[Reg[T], Reg[T] | int], Reg[T]]":
     def apply(self: "Reg[T]", other: "Reg[T] | int") -> "Reg[T]":
         self._require_integer(opcode)
-        operand = as_operand(other, self.type if isinstance(other, Reg) else raw(self.type))  # ~3 masks any type.
-        return compute(self._emitter, self._type, f"{opcode}.{raw(self.type)}", self, operand)
+        emitter, bits = self._region.emitter, raw(self.type)
+        operand = as_operand(emitter, other, self.type if isinstance(other, Reg) else bits)  # ~3 masks any type.
+        return compute(emitter, self.type, _arithmetic(bits, opcode), use(emitter, self), operand)
 
     return apply
 
 
-class Reg(Register, Generic[T]):
+class Reg(Generic[T]):
     """An immutable value of each thread. Operators follow Python's meaning, but integers wrap at their width."""
 
-    __slots__ = ()
+    __slots__ = ("_name", "_region", "type")
     __array_ufunc__ = None  # Makes NumPy's scalars leave `number * register` to us.
 
-    @property
-    def _type(self) -> type[T]:
-        return self.type  # type: ignore[return-value]
+    def __init__(self, type_: type[T], name: str, region: Region) -> None:
+        self.type, self._name, self._region = type_, name, region
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}[{self.type}]({self._name})"
 
     def get(self) -> "Reg[T]":
         """The value as of now."""
@@ -93,16 +152,26 @@ class Reg(Register, Generic[T]):
 
     def view(self, type_: type[U]) -> "Reg[U]":
         """The same bits as another type of the same width."""
-        if type_.bits != self.type.bits:
+        if require_type(type_).bits != self.type.bits:
             raise BuildError(f"{self.type} cannot be viewed as {type_}; use k.cvt, k.pack or k.unpack to change width.")
         value = self.get()
-        return Reg(value._emitter, type_, value._name, value._region)
+        return Reg(type_, value._name, value._region)
 
-    def _apply(self, spelling: str, *sources: object, result: Type | None = None) -> "Reg[Any]":
-        return compute(self._emitter, result or self.type, spelling, *(as_operand(x, self.type) for x in sources))
+    def _unary(self, spelling: str) -> "Reg[T]":
+        emitter = self._region.emitter
+        return compute(emitter, self.type, spelling, use(emitter, self))
 
-    def _binary(self, opcode: str, a: object, b: object) -> "Reg[T]":
-        return self._apply(_arithmetic(self.type, opcode), a, b)
+    def _binary(self, opcode: str, a: object, b: object, result: Type | None = None) -> "Reg[Any]":
+        emitter, type_ = self._region.emitter, self.type
+        spelling = _arithmetic(type_, opcode)
+        return compute(emitter, result or type_, spelling, as_operand(emitter, a, type_), as_operand(emitter, b, type_))
+
+    def _scaled(self, result: "Reg[T]", factor: int | None) -> "Reg[T]":
+        """Note that `result` is this times `factor`, so that a misaligned address can be told from it."""
+        if factor:
+            multiples = self._region.emitter.multiples
+            multiples[result._name] = multiples.get(self._name, 1) * (factor & -factor)
+        return result
 
     def _require_integer(self, what: str) -> None:
         if self.type.kind == "float":
@@ -117,7 +186,7 @@ class Reg(Register, Generic[T]):
         return self._binary(opcode, self, other)
 
     def __add__(self, other: "Reg[T] | float") -> "Reg[T]":
-        if hasattr(other, "element"):
+        if hasattr(other, "space"):
             return NotImplemented  # A pointer adds the index to itself.
         return self._sum("add", "sub", other)
 
@@ -130,15 +199,14 @@ class Reg(Register, Generic[T]):
         return self._binary("sub", other, self)
 
     def __mul__(self, other: "Reg[T] | float") -> "Reg[T]":
-        if is_integer(self.type) and _whole(other) == 1:
-            return self.get()
-        return self._binary("mul", self, other)
+        factor = _whole(other) if is_integer(self.type) else None
+        return self.get() if factor == 1 else self._scaled(self._binary("mul", self, other), factor)
 
     __rmul__ = __mul__
 
     def _true_divide(self, a: object, b: object) -> "Reg[T]":
         if self.type.kind != "float":
-            raise BuildError(f'/ is for floats; on {self.type} use //, or convert with k.cvt("f32", x).')
+            raise BuildError(f"/ is for floats; on {self.type} use //, or convert with k.cvt(f32, x).")
         return self._binary("div", a, b)
 
     def __truediv__(self, other: "Reg[T] | float") -> "Reg[T]":
@@ -150,7 +218,7 @@ class Reg(Register, Generic[T]):
     def _floor_divide(self, opcode: str, a: Any, b: Any) -> "Reg[T]":
         """`div` or `rem`. PTX rounds toward zero; Python, and so this, toward minus infinity."""
         if self.type.kind == "float":
-            raise BuildError(f'// and % are for integers; on {self.type} use /, or convert with k.cvt("s32", x).')
+            raise BuildError(f"// and % are for integers; on {self.type} use /, or convert with k.cvt(s32, x).")
         if _whole(b) == 0:
             raise BuildError("This divides by the constant 0.")
         if is_integer(self.type) and (shift := _log2(b)) is not None and b in integer_range(self.type):
@@ -161,7 +229,8 @@ class Reg(Register, Generic[T]):
         remainder = result if opcode == "rem" else self._binary("rem", a, b)
         crossed = (remainder != 0) & ((remainder ^ b) < 0)
         corrected = result - 1 if opcode == "div" else result + b
-        return compute(self._emitter, self._type, f"selp.{self.type}", corrected, result, crossed)
+        sources = corrected._name, result._name, crossed._name
+        return compute(self._region.emitter, self.type, f"selp.{self.type}", *sources)
 
     def __floordiv__(self, other: "Reg[T] | int") -> "Reg[T]":
         return self._floor_divide("div", self, other)
@@ -176,32 +245,36 @@ class Reg(Register, Generic[T]):
         return self._floor_divide("rem", other, self)
 
     def __neg__(self) -> "Reg[T]":
-        return 0 - self if self.type.kind == "unsigned" else self._apply(f"neg.{self.type}", self)
+        return 0 - self if self.type.kind == "unsigned" else self._unary(_arithmetic(self.type, "neg"))
 
     def __abs__(self) -> "Reg[T]":
-        return self.get() if self.type.kind == "unsigned" else self._apply(f"abs.{self.type}", self)
+        return self.get() if self.type.kind == "unsigned" else self._unary(_arithmetic(self.type, "abs"))
 
     def __invert__(self) -> "Reg[T]":
         self._require_integer("~")
-        return self._apply(f"not.{raw(self.type)}", self)
+        return self._unary(_arithmetic(raw(self.type), "not"))
 
-    def _shift(self, spelling: str, value: object, amount: object) -> "Reg[T]":
+    def _shift(self, opcode: str, value: object, amount: object) -> "Reg[T]":
         self._require_integer("shift")
-        if _whole(amount) == 0:
+        places = _whole(amount)
+        if places == 0:
             return self.get()
-        return compute(self._emitter, self._type, spelling, as_operand(value, self.type), as_operand(amount, u32))
+        emitter, spelling = self._region.emitter, _arithmetic(raw(self.type) if opcode == "shl" else self.type, opcode)
+        sources = as_operand(emitter, value, self.type), as_operand(emitter, amount, u32)
+        result = compute(emitter, self.type, spelling, *sources)
+        return self._scaled(result, 1 << min(places, 64)) if places and opcode == "shl" else result
 
     def __lshift__(self, amount: "Reg[u32] | int") -> "Reg[T]":
-        return self._shift(f"shl.{raw(self.type)}", self, amount)
+        return self._shift("shl", self, amount)
 
     def __rlshift__(self, value: int) -> "Reg[T]":
-        return self._shift(f"shl.{raw(self.type)}", value, self)
+        return self._shift("shl", value, self)
 
     def __rshift__(self, amount: "Reg[u32] | int") -> "Reg[T]":
-        return self._shift(f"shr.{self.type}", self, amount)
+        return self._shift("shr", self, amount)
 
     def __rrshift__(self, value: int) -> "Reg[T]":
-        return self._shift(f"shr.{self.type}", value, self)
+        return self._shift("shr", value, self)
 
     __and__ = __rand__ = _bitwise("and")
     __or__ = __ror__ = _bitwise("or")
@@ -233,10 +306,12 @@ class Var(Reg[T]):
     __slots__ = ()
 
     def get(self) -> Reg[T]:
-        return self._apply(f"mov.{plain(self.type)}", self)
+        emitter = self._region.emitter
+        assign(emitter, snapshot := fresh(emitter, self.type), self)
+        return snapshot
 
     def set(self, value: Reg[T] | float) -> None:
-        self._emitter.emit(f"mov.{plain(self.type)}", self, as_operand(value, self.type))
+        assign(self._region.emitter, self, value)
 
     def _assign(self, value: Reg[T]) -> Self:
         self.set(value)
@@ -274,3 +349,20 @@ class Var(Reg[T]):
 
     def __ixor__(self, other: Reg[T] | int) -> Self:
         return self._assign(self ^ other)
+
+
+class RegisterIndexError(BuildError, IndexError):
+    pass
+
+
+class Registers(tuple[Any, ...]):
+    """A tuple that explains an index past its end."""
+
+    __slots__ = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            return super().__getitem__(index)
+        except IndexError:
+            size = len(self)
+            raise RegisterIndexError(f"These are {size} registers: index them 0 to {size - 1}, not {index}.") from None

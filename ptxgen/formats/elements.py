@@ -1,18 +1,14 @@
 """Element types: their PTX types and their NumPy dtypes."""
 
-from typing import Any, Literal, get_args
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ptxgen.errors import InputError, nearest
-from ptxgen.isa.types import TYPES, Type
-
-FloatName = Literal["bf16", "f16", "f32"]
-"""The formats that values are quantised from and restored to."""
-
-FLOAT_NAMES: tuple[FloatName, ...] = get_args(FloatName)
+from ptxgen.formats.names import FLOAT_NAMES, FloatName
+from ptxgen.isa.types import Type
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
@@ -53,7 +49,3 @@ def float_name(dtype: DTypeLike, role: str) -> FloatName:
         if found == _DTYPES[name]:
             return name
     raise InputError(f"{role} must be bfloat16, float16 or float32, not {found}; convert it to one of those.")
-
-
-def float_type(name: FloatName) -> Type:
-    return TYPES[name]

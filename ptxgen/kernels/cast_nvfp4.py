@@ -10,9 +10,9 @@ from ptxgen.builder.kernel import kernel
 from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
 from ptxgen.formats import nvfp4
-from ptxgen.formats.elements import FloatName, float_type
+from ptxgen.formats.names import FloatName, float_type
 from ptxgen.isa.targets import WARP_SIZE
-from ptxgen.isa.types import b8, b16, b32, f16, f32, pred, u8, u32, u64
+from ptxgen.isa.types import e2m1x8, e4m3, f32, pred, u8, u32, u64
 from ptxgen.layout.scales import ATOM, ATOM_COLUMNS, ATOM_ROWS, ceil_div
 from ptxgen.tiles.floats import load_floats, store_floats
 from ptxgen.tiles.reduce import warp_reduce
@@ -61,9 +61,11 @@ class _Group:
         )
 
 
-def _widen_scale(k: Builder, pair: Reg[b16]) -> Reg[f32]:
-    """The lower e4m3 of a pair."""
-    return k.cvt(f32, k.unpack(k.cvt("f16x2", pair, source="e4m3x2"), f16)[0])
+def _largest(k: Builder, values: list[Reg[f32]]) -> Reg[f32]:
+    """The largest magnitude, or NaN if there is one."""
+    if k.has("max.NaN.f32"):
+        return reduce(partial(k.max, nan=True), [abs(value) for value in values])
+    return reduce(k.max, [value.view(u32) & 0x7FFFFFFF for value in values]).view(f32)
 
 
 @kernel(block=ATOM.size)
@@ -79,7 +81,6 @@ def quantize_nvfp4(
     dtype: FloatName = "bf16",
 ) -> None:
     """Quantise x to packed e2m1, with an e4m3 scale for each 16 values in the interleaved 128x4 layout."""
-    k.require("cvt.rn.satfinite.e2m1x2.f32")
     group = _Group.of_thread(k, rows, columns)
     scale_slot = scales + group.scale_offset
     with k.if_(group.exists):
@@ -88,15 +89,15 @@ def quantize_nvfp4(
         outer = k.ld(tensor_scale, nc=True)
 
         k.comment("Its scale; largest * 0 makes that NaN if a value is not finite")
-        largest = reduce(partial(k.max, nan=True), [abs(value) for value in values])
+        largest = _largest(k, values)
         wanted = k.max(largest / nvfp4.LARGEST_VALUE / outer, nvfp4.SMALLEST_SCALE)
-        scale = k.cvt("e4m3x2", 0.0, k.fma(largest, 0.0, wanted))
-        k.st(scale_slot, k.unpack(scale, u8)[0])
+        scale = k.convert(e4m3, k.fma(largest, 0.0, wanted))
+        k.st(scale_slot.view(e4m3), scale)
 
         k.comment("Its values, the even one in the low nibble")
-        factor = k.rcp(outer) / _widen_scale(k, scale)
-        pairs = [k.cvt("e2m1x2", b * factor, a * factor) for a, b in zip(values[::2], values[1::2], strict=True)]
-        k.st((data + group.index * nvfp4.GROUP_BYTES).view(b32), [k.pack(pairs[:4]), k.pack(pairs[4:])])
+        factor = k.rcp(outer) / k.convert(f32, scale)
+        words = k.convert(e2m1x8, [value * factor for value in values])
+        k.st((data + group.index * nvfp4.GROUP_BYTES).view(e2m1x8), words)
     with k.else_():
         k.comment("Padding")
         k.st(scale_slot, 0)
@@ -115,16 +116,14 @@ def dequantize_nvfp4(
     out_dtype: FloatName = "f32",
 ) -> None:
     """Restore NVFP4 data, with its scales in the interleaved 128x4 layout, to floats."""
-    k.require("cvt.rn.f16x2.e2m1x2")
     group = _Group.of_thread(k, rows, columns)
     k.ret(when=~group.exists)
 
     k.comment("Load the group and its scales")
-    words = k.ld((data + group.index * nvfp4.GROUP_BYTES).view(b32), vec=2, nc=True)
-    scale = k.cvt("u16", k.ld(scales + group.scale_offset, nc=True)).view(b16)
-    factor = k.ld(tensor_scale, nc=True) * _widen_scale(k, scale)
+    words = k.ld((data + group.index * nvfp4.GROUP_BYTES).view(e2m1x8), vec=2, nc=True)
+    scale = k.ld(scales.view(e4m3) + group.scale_offset, nc=True)
+    factor = k.ld(tensor_scale, nc=True) * k.convert(f32, scale)
 
     k.comment("Widen, scale and store")
-    pairs = [k.cvt("f16x2", pair, source="e2m1x2") for word in words for pair in k.unpack(word, b8)]
-    values = [k.cvt(f32, half) * factor for pair in pairs for half in k.unpack(pair, f16)]
+    values = [value * factor for value in k.convert(f32, words)]
     store_floats(k, out.view(float_type(out_dtype)) + group.index * nvfp4.GROUP, values)

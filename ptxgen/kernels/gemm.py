@@ -6,7 +6,7 @@ from ptxgen.builder.builder import Builder
 from ptxgen.builder.kernel import kernel
 from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
-from ptxgen.formats.elements import FloatName, float_type
+from ptxgen.formats.names import FloatName, float_type
 from ptxgen.isa.types import f32, u8, u32
 from ptxgen.kernels.gemm_copy import Copier, Matrix
 from ptxgen.kernels.gemm_tiling import TILE_K, Tiling

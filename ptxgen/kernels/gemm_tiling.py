@@ -5,6 +5,8 @@ of rows r, r + 32, r + 64 and r + 96 lie together, so one 16-byte load serves fo
 ordered so that loads are free of bank conflicts and each thread ends up with four adjacent columns of the product.
 """
 
+from typing import Final
+
 from attrs import frozen
 
 from ptxgen.formats import nvfp4
@@ -22,7 +24,7 @@ TILE_K = SLICES * MMA_K
 ROW_CHUNKS = SLICES * MMA_CHUNKS
 ROW_BYTES = ROW_CHUNKS * CHUNK_BYTES
 
-BANDS = 4
+BANDS: Final = 4
 """The runs of 16 rows that a warp owns of each operand. One is an MMA tile of A, or two of B."""
 WARP_ROWS = fragments.MMA_M * BANDS
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from ptxgen.errors import InputError, unknown
 from ptxgen.formats import nvfp4
-from ptxgen.formats.elements import FloatName, float_name
+from ptxgen.formats.elements import float_name
+from ptxgen.formats.names import FloatName
 from ptxgen.kernels.cast_nvfp4 import TENSOR_SCALE_THREADS, dequantize_nvfp4, quantize_nvfp4, tensor_scale_nvfp4
 from ptxgen.layout.scales import ATOM, atom_count, ceil_div
 from ptxgen.ops.host import dtype_name, take

@@ -1,0 +1,61 @@
+"""The launch bounds of a kernel, as the directives of its `.entry`."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict
+
+from ptxgen.builder.unit import Unit
+from ptxgen.errors import BuildError
+from ptxgen.ir.program import ParamValue
+from ptxgen.isa.needs import HOPPER
+from ptxgen.isa.targets import Dim3, Dims, as_dim3
+
+_MAX_CLUSTER = 8
+"""The most that every GPU with clusters can run."""
+_COUNTS = {
+    "max_threads": ("maxntid", 1, 1024),
+    "min_blocks": ("minnctapersm", 1, 32),
+    "max_registers": ("maxnreg", 24, 255),
+}
+
+
+class Bounds(TypedDict, total=False):
+    """Each may be a function of the kernel's parameters."""
+
+    block: Dims | Callable[..., Dims] | None
+    """The threads that every block has."""
+    cluster: Dims | Callable[..., Dims] | None
+    """The blocks that every cluster has."""
+    max_threads: int | Callable[..., int] | None
+    min_blocks: int | Callable[..., int] | None
+    """How many blocks should fit on an SM, which limits the registers."""
+    max_registers: int | Callable[..., int] | None
+
+
+def directives(bounds: Bounds, params: Mapping[str, ParamValue], unit: Unit) -> dict[str, Any]:
+    given: dict[str, Any] = {name: value(**params) if callable(value) else value for name, value in bounds.items()}
+    given = {name: value for name, value in given.items() if value is not None}
+    found: dict[str, tuple[int, ...]] = {}
+    if "block" in given:
+        found["reqntid"] = _dims("block", given["block"], unit.target.max_block, unit.target.max_threads, "threads")
+    if "cluster" in given:
+        unit.need("A cluster", HOPPER)
+        found["reqnctapercluster"] = _dims("cluster", given["cluster"], (_MAX_CLUSTER,) * 3, _MAX_CLUSTER, "blocks")
+    for name, (directive, least, most) in _COUNTS.items():
+        if name in given:
+            if not isinstance(given[name], numbers.Integral) or not least <= given[name] <= most:
+                raise BuildError(f"{name} must be a whole number from {least} to {most}, not {given[name]!r}.")
+            found[directive] = (int(given[name]),)
+    if "block" in given and "max_threads" in given:
+        raise BuildError("Give either block, which fixes the threads, or max_threads, which bounds them.")
+    if "min_blocks" in given and "block" not in given and "max_threads" not in given:
+        raise BuildError("min_blocks means nothing without the size of a block; give block or max_threads too.")
+    return found
+
+
+def _dims(name: str, dims: Dims, most: Dim3, limit: int, members: str) -> Dim3:
+    sizes = as_dim3(name, dims, 1, most)
+    if math.prod(sizes) > limit:
+        raise BuildError(f"A {name} of {sizes} has {math.prod(sizes)} {members}; the limit is {limit}.")
+    return sizes

@@ -1,0 +1,1 @@
+"""A builder method for each instruction of the table."""

@@ -1,0 +1,1 @@
+"""`k.convert`: between any two float formats on any target, by `cvt` where it exists and else in software."""

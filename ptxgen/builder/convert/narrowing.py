@@ -1,0 +1,106 @@
+"""Rounding to narrow floats without `cvt`. The values come as f32, f16x2 or bf16x2, and the codes leave in words."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ptxgen.builder.constants import bits_of
+from ptxgen.builder.convert.bits import Emits, Word, chunks, each_byte, each_half, gather, pairs, select
+from ptxgen.builder.convert.formats import FORMATS, Format
+from ptxgen.builder.values import Reg
+from ptxgen.isa.types import Type, bf16x2, e2m1, e5m2, f16x2, f32, u32
+
+
+def round_to_odd(k: Emits, values: Sequence[Reg[f32]]) -> list[Reg[Any]]:
+    """f32 as pairs of bf16 whose last bit is set if any were dropped, so that rounding them again is still right."""
+    sticky = [k.lop3(bits, bits + 0xFFFF, 0x10000, 0xF8).view(f32) for bits in (value.view(u32) for value in values)]
+    return [k.cvt(bf16x2, high, low, rounding="rz") for low, high in pairs(sticky)]
+
+
+def to_bf16(k: Emits, values: Sequence[Reg[f32]]) -> list[Reg[Any]]:
+    """As pairs, to nearest even."""
+    rounded = []
+    for value in values:
+        bits = value.view(u32)
+        rounded.append(k.selp(bits + k.bfe(bits, 16, 1) + 0x7FFF, 0x7FFFFFFF, k.setp("num", value, value)))
+    return [k.prmt(low, high, 0x7632).view(bf16x2) for low, high in pairs(rounded)]
+
+
+def to_narrow(k: Emits, values: Sequence[Reg[Any]], to: Type, *, nans_are_positive: bool) -> list[Word]:
+    """To nearest even, saturating. NaN becomes the largest positive code."""
+    narrow, type_ = FORMATS[to], values[0].type
+    stride = type_.element.bits // 8
+    if not nans_are_positive:
+        values = [_positive_nans(k, value, narrow) for value in values]
+    words = []
+    for chunk in chunks(values, stride):
+        if (type_, to) == (f16x2, e5m2):
+            codes = _upper_bytes(k, chunk)
+        else:
+            codes = gather(k, [_code(k, _magnitude(k, value, narrow), narrow) for value in chunk], 0, stride)
+        signs = gather(k, [value.view(u32) for value in chunk], stride - 1, stride)
+        if to is e2m1:
+            words.append(select(k, each_byte(0x80), signs, codes << 4))
+        elif narrow.magnitude_bits == 7:
+            words.append(select(k, each_byte(0x80), signs, codes))
+        else:
+            words.append(select(k, each_byte(0x1F), codes, (signs >> 2) & each_byte(0x20)))
+    if to is e2m1:  # Each code is the upper nibble of its byte.
+        return [select(k, each_byte(0xF0), k.prmt(a, b, 0x7531), k.prmt(a, b, 0x6420) >> 4) for a, b in pairs(words)]
+    return words
+
+
+def _positive_nans(k: Emits, value: Reg[Any], narrow: Format) -> Reg[Any]:
+    if not narrow.has_nan:
+        return k.min(value, narrow.largest)
+    return k.min(value, narrow.largest, nan=True) if k.has("min.NaN.f32") else value + -0.0
+
+
+def _magnitude(k: Emits, value: Reg[Any], narrow: Format) -> Reg[Any]:
+    """Saturated, with NaN as the number that its code would be."""
+    if not narrow.has_nan:
+        return k.min(abs(value), narrow.largest)
+    stand_in = narrow.value(0x7F)
+    if k.has("min.NaN.f32"):
+        return k.min(k.min(abs(value), narrow.largest, nan=True), stand_in)
+    return k.selp(k.min(abs(value), narrow.largest), stand_in, k.setp("num", value, value))
+
+
+def _code(k: Emits, magnitude: Reg[Any], narrow: Format) -> Word:
+    """In the low bits of each element.
+
+    Adding a power of two whose last place is the narrow format's step makes the adder round, and leaves the count of
+    steps in the mantissa. The exponent is then added above it; `offset` rides along and takes out its bias.
+    """
+    type_ = magnitude.type
+    wide = FORMATS[type_.element]
+    shift = wide.mantissa - narrow.mantissa
+    offset = -((wide.bias + 1 - narrow.bias) << narrow.mantissa) % (1 << narrow.magnitude_bits)
+    power = k.max((magnitude.view(u32) & bits_of(math.inf, type_)).view(type_), 2.0 ** (1 - narrow.bias))
+    steps = k.fma(power, 2.0**shift * (1 + offset / (1 << wide.mantissa)), magnitude)
+    return steps.view(u32) + (power.view(u32) >> shift)
+
+
+def _upper_bytes(k: Emits, halves: Sequence[Reg[f16x2]]) -> Word:
+    """The magnitudes as e5m2, which is an f16 rounded to its upper byte. NaN rounds up to 0x80, and is taken back."""
+    rounded = []
+    for pair in halves:
+        bits = k.min(abs(pair), FORMATS[e5m2].largest, nan=True).view(u32)
+        rounded.append(bits + ((bits >> 8) & each_half(1)) + each_half(0x7F))
+    codes = gather(k, rounded, 1, 2)
+    return codes - ((codes >> 7) & each_byte(1))
+
+
+def to_ue8m0(k: Emits, values: Sequence[Reg[Any]], *, up: bool) -> list[Word]:
+    """The exponent of each magnitude, saturating. To round up, it is first made a hair less than twice as large."""
+    type_ = values[0].type
+    stride, top = type_.element.bits // 8, 2.0**127
+    doubled = []
+    for value in values:
+        magnitude = k.min(abs(value), top, nan=True) if k.has("min.NaN.f32") else k.selp(top, value, abs(value) > top)
+        if up and type_ is f32:
+            magnitude = k.mul(magnitude, 2 - 2.0**-23, rounding="rz")
+        elif up:  # bf16 rounds only to nearest; the smallest subnormal keeps 2^-127 from rounding up.
+            magnitude = k.fma(magnitude, 2 - 2.0**-7, -(2.0**-133))
+        doubled.append(magnitude.view(u32) << 1)
+    return [gather(k, chunk, stride - 1, stride) for chunk in chunks(doubled, stride)]
