@@ -59,7 +59,5 @@ def _generate_all(names: list[str], folder: Path) -> None:
         for name, refusal in refusals.items() if names else ():
             say(f"Left out {name}: {' '.join(refusal.message.splitlines())}")
         files |= {folder / target.name / name: text.encode() for name, text in folder_contents(programs).items()}
-    if not files:
-        raise InputError(f"No kernel exists on {', '.join(names)}; `ptxgen list` shows the targets of each.")
     write_files(files)
     say(f"Wrote {len(files)} files under {folder}.")

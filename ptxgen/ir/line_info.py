@@ -1,6 +1,7 @@
 """`.loc` lines, which point Nsight at the Python behind each instruction."""
 
 from collections.abc import Mapping
+from urllib.parse import quote
 
 from ptxgen.errors import Location
 
@@ -23,6 +24,5 @@ def add_line_info(ptx: str, origins: Mapping[int, Location]) -> tuple[str, dict[
 
 
 def _quoted(path: str) -> str:
-    """ptxas takes ASCII alone, with C's escapes."""
-    data = path.encode(errors="surrogateescape")
-    return "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}" for byte in data)
+    """ptxas takes ASCII alone and has no escapes, so a path with other characters cannot be spelled exactly."""
+    return quote(path.replace("\\", "/"), " !#$%&'()*+,/:;<=>?@[]^`{|}", errors="surrogateescape")

@@ -34,7 +34,8 @@ class Needs:
         """The lowest version on `target`, or an error that says what would work in its place."""
         if target not in self.floors:
             twin = next((t for t in self.floors if t.sm == target.sm), None)
-            way_out = f'; for this GPU use target="{twin}"' if twin else ""
+            example = f", for example {next(iter(self.floors))}" * ("family" in self.where())
+            way_out = f'; for this GPU use target="{twin}"' if twin else example
             raise TargetError(f"{what} does not exist on {target}.\nIt needs {self.where()}{way_out}.")
         return self.floors[target]
 

@@ -82,6 +82,8 @@ class Code:
             raise
 
     def _decode(self, instruction: nodes.Instruction, variant: Variant, scope: Scope) -> Step:
+        if variant.name == "call":
+            raise UnsupportedError("The simulator cannot run call.")
         flow = _FLOWS.get(variant.name, "next")
         guard = self._value(instruction.guard, types.pred, scope) if instruction.guard else None
         operands = dict(zip(variant.slots, instruction.operands, strict=True))

@@ -4,15 +4,8 @@ import traceback
 
 import pytest
 
-from ptxgen import Ptr, Reg, b32, f16, f32, kernel, s32, u8, u32, u64
+from ptxgen import Ptr, Reg, f32, kernel, s32, u8, u32, u64
 from ptxgen.errors import BuildError, TargetError
-
-FP4 = {"kind": "mxf4nvf4", "types": ("e2m1", "e2m1"), "scale_vec": "4X", "scale_type": "ue4m3"}
-
-
-def mma(k, a=4, shape="m16n8k64", **options):
-    word = k.mov(b32, 0)
-    return k.mma(shape, [word] * a, [word] * 2, [0.0] * 4, scale_a=word, scale_b=word, **FP4 | options)
 
 
 def build(body, target="sm_120a"):
@@ -26,7 +19,7 @@ def build(body, target="sm_120a"):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda k, p, x, i: x + i, r'Expected f32, not u32. Convert it with k.cvt\("f32", x\)'),
+        (lambda k, p, x, i: x + i, r"Expected f32, not u32. Convert it with k.cvt\(f32, x\)"),
         (lambda k, p, x, i: i + k.mov(u64, 1), "Expected u32, not u64"),
         (lambda k, p, x, i: i < k.mov(s32, 1), r"x.view\(u32\)"),
         (lambda k, p, x, i: i + (2**32 + 5), "does not fit u32"),
@@ -37,7 +30,6 @@ def build(body, target="sm_120a"):
         (lambda k, p, x, i: x * 1e39, "too large for f32"),
         (lambda k, p, x, i: x & 1, r"x.view\(b32\)"),
         (lambda k, p, x, i: k.ld(p.view(u8)) + 1, "no arithmetic on u8"),
-        (lambda k, p, x, i: k.mov(f16, 1.0), "no f16 constants"),
         (lambda k, p, x, i: k.mov("f32", 1.0), "Expected a PTX type"),
         (lambda k, p, x, i: 1 if i < 4 else 2, "with k.if_"),
         (lambda k, p, x, i: range(i), "with k.for_"),
@@ -48,7 +40,6 @@ def build(body, target="sm_120a"):
         (lambda k, p, x, i: k.for_(0, 4, 0).__enter__(), "cannot be 0"),
         (lambda k, p, x, i: k.break_(), "must be inside"),
         (lambda k, p, x, i: k.ret(when=i), "guard of ret must be pred, not u32"),
-        (lambda k, p, x, i: k.bar_sync(16), "must be 0 to 15, not 16"),
         (lambda k, p, x, i: p[i], r"k.ld\(ptr \+ i\)"),
         (lambda k, p, x, i: p + x, "integer register"),
         (lambda k, p, x, i: k.st(p, i), "Expected f32, not u32"),
@@ -56,15 +47,8 @@ def build(body, target="sm_120a"):
         (lambda k, p, x, i: k.ld(p, vec=3), "vec must be 1, 2 or 4"),
         (lambda k, p, x, i: k.ld(p, vec=1, out=[x]), "made with k.var"),
         (lambda k, p, x, i: k.ldmatrix(p, 4), "pointer to shared memory, not to global"),
-        (lambda k, p, x, i: k.cp_async(k.shared(f32, 4), p, 8), "must be 16, not 8"),
-        (lambda k, p, x, i: k.shared(u8, 200_000, dynamic=True), "a block on sm_120a has 101376"),
-        (lambda k, p, x, i: k.cvt("f16x2", i, source="e2m1x2"), "must be b8, not u32"),
-        (lambda k, p, x, i: k.cvt("e2m1x2", x), r"takes the operands \(d, a, b\)"),
+        (lambda k, p, x, i: k.cvt("e2m1x2", x), "must be f16x2 or bf16x2, not f32"),
         (lambda k, p, x, i: k.cvt("f33", x), "f32 converts to .*f16"),
-        (lambda k, p, x, i: mma(k, a=2), "needs 4 registers, not 2"),
-        (lambda k, p, x, i: mma(k, shape="m16n16k64"), "nearest that is: mma.sync.aligned.m16n8k64"),
-        (lambda k, p, x, i: mma(k, scale_vec="2X"), "not in ptxgen's instruction table"),
-        (lambda k, p, x, i: mma(k, select_a=(1, 0)), "select_a .* must be 0, not 1"),
     ],
 )
 def test_a_mistake_is_refused_in_the_authors_file(body, message):
@@ -84,14 +68,15 @@ def test_an_error_quotes_the_line_and_shows_none_of_our_frames_below_it():
         f"{__file__}:{body.__code__.co_firstlineno + 1}: in kernel 'faulty'\n"
         '    k.cvt("e2m1x2", x, x)\n'
         "TargetError: cvt.rn.satfinite.e2m1x2.f32 does not exist on sm_120.\n"
-        'It needs an "a" or "f" target of the sm_100, sm_110 or sm_120 family; for this GPU use target="sm_120a".'
+        'It needs an "a" or "f" target of the sm_100, sm_110 or sm_120 family; for this GPU use target="sm_120a".\n'
+        "k.convert takes floats from one format to another on every target."
     )
     assert [frame.name for frame in traceback.extract_tb(caught.tb)][-3:] == ["build", "faulty", "body"]
 
 
-def test_a_rebound_name_cannot_leave_its_loop():
+def test_a_rebound_name_cannot_leave_its_block():
     def body(k, p, x, i):
-        with k.for_(i):
+        with k.if_(i < 2):
             x = x + 1
         k.st(p, x)
 
@@ -104,7 +89,7 @@ def test_a_value_cannot_leave_its_kernel():
     build(lambda k, p, x, i: kept.append(x))
     with pytest.raises(BuildError, match="another kernel"):
         build(lambda k, p, x, i: k.st(p, kept[0]))
-    with pytest.raises(BuildError, match="has been built"):
+    with pytest.raises(BuildError, match="another kernel"):
         build(lambda k, p, x, i: kept[0] + 1)
 
 

@@ -32,9 +32,14 @@ def test_a_file_saved_on_windows_passes_ptxas(cli, encoding):
         (module("ret;").replace("8.8", "8.0"), "--no-ptxas", "needs .version 8.7"),
         (module("ret;"), "--no-ptxas --target sm_121a", "does not run on sm_121a"),
         (module("ret"), "--no-ptxas", "k.ptx:9:"),
-        (module("ld.globl.u32 %r0, [%out];"), "", "k.ptx, line 8"),
+        (module("ld.globl.u32 %r0, [%out];"), "", "The nearest is ld.global.u32"),
+        (module("vadd.u32.u32.u33 %r0, %t, %t;"), "", "k.ptx:8: vadd.u32.u32.u33 %r0, %t, %t;\nptxas error: "),
+        (module("wgmma.fence.sync.aligned;"), "--no-ptxas", "for example .target sm_90a with .version 8.0"),
+        (module("mov.u32 %r0, %clusterid.x;", "sm_80"), "--no-ptxas", "%clusterid.x does not exist on sm_80"),
+        (module("cvt.rn.bf16x2.e4m3x2 %r0, %h0;"), "--no-ptxas", ".target sm_120a with .version 9.2"),
+        (module("redux.sync.min.f32 %r0, %t, -1; wgmma.fence.sync.aligned;"), "--no-ptxas", "No one target"),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_a_fault_in_a_file_is_a_finding(cli, text, options, message):
     Path("k.ptx").write_text(text)
@@ -45,11 +50,11 @@ def test_a_fault_in_a_file_is_a_finding(cli, text, options, message):
 
 def test_without_ptxas_it_says_what_was_not_checked(cli, monkeypatch):
     monkeypatch.setattr(check, "find_tool", lambda name: None)
-    Path("k.ptx").write_text(module("popc.b32 %r0, %t;"))
+    Path("k.ptx").write_text(module("vadd.u32.u32.u32 %r0, %t, %t;"))
     done = cli("check k.ptx")
     assert done.code == 0
     assert "ptxas did not run" in done.out
-    assert "Not checked: popc.b32" in done.err
+    assert "Not checked: vadd.u32" in done.err
     assert "ptxas was not found" in done.err
 
 

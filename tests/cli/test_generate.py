@@ -49,10 +49,8 @@ def test_gen_builds_a_users_kernel_from_a_file_saved_on_windows(cli):
     ("arguments", "message"),
     [
         ("gemm_nvfp4 --target sm_120", 'use target="sm_120a"'),
-        ("quantize_nvfp4 --target sm_120", 'use target="sm_120a"'),
         ("gemm_nvfp4 --target sm_90a", "for example sm_120a"),
         ("gemm_nvfp4 --target sm_75", "for example sm_120a"),
-        ("quantize_nvfp4 --target sm_80", "for example sm_120a"),
         ("gemm_nvpf4 --target sm_120a", "Did you mean 'gemm_nvfp4'"),
         ("gemm_nvfp4 --target sm120a", "Did you mean 'sm_120a'"),
         ("gemm_nvfp4 --target sm_120a -p stage=2", "Did you mean 'stages'"),
@@ -108,9 +106,15 @@ def test_gen_all_writes_manifests_and_says_what_it_left_out(cli):
     assert (manifest["format"], manifest["block"], manifest["dynamic_shared"]) == (1, [256, 1, 1], 84096)
 
 
-def test_gen_all_for_a_target_with_no_kernels_is_an_error(cli):
-    assert cli("gen --all --target sm_75 -o out").code == 2
-    assert not Path("out").exists()
+def test_gen_all_names_the_kernels_that_a_target_lacks(cli):
+    done = cli("gen --all --target sm_75 -o out")
+    assert (done.code, Path("out/sm_75/quantize_nvfp4.ptx").exists()) == (0, True)
+    assert "Left out gemm_nvfp4" in done.err
+
+
+def test_line_info_is_added_on_request(cli):
+    assert 'cast_nvfp4.py"' in cli("gen quantize_nvfp4 --target sm_80 --line-info").out
+    assert ".loc" not in cli("gen quantize_nvfp4 --target sm_80").out
 
 
 def test_diff_finds_changed_missing_and_orphaned_files_but_not_line_endings(cli):

@@ -112,7 +112,7 @@ def test_each_thread_gets_the_context_and_none_keeps_it(driver):
 
 
 def test_a_jit_error_carries_its_log(driver):
-    with pytest.raises(DriverError, match=r"(?s)CUDA_ERROR_INVALID_PTX.*line 8.*'\.globl'") as caught:
+    with pytest.raises(DriverError, match=r"(?s)CUDA_ERROR_INVALID_PTX.*<ptx>:8: ld.*'\.globl'") as caught:
         Gpu(0).load(module("ld.globl.u32 %r0, [%out];"))
     assert caught.value.status == 218
     assert driver.state.live_modules == 0
@@ -145,8 +145,9 @@ def test_another_gpu_is_told_what_it_lacks(driver):
     gpu = Gpu(0)
     with pytest.raises(TargetError, match="PTX for sm_120a does not run on sm_90a"):
         gpu.load(module("ret;"))
+    ones = ops.quantize(np.ones((1, 64), np.float32), "nvfp4", device=gpu)
     with pytest.raises(TargetError, match=r'(?s)cannot run on cuda:0.*device="sim"'):
-        ops.quantize(np.ones((1, 16), np.float32), "nvfp4", device=gpu)
+        ops.matmul(ones, ones)
 
 
 def test_a_missing_or_old_gpu_is_named(driver):

@@ -18,4 +18,4 @@ def test_ptxas_takes_each_kernel_on_each_of_its_targets_without_spills(target):
     programs, _ = build_catalogue(target)
     assert {assemble(program).usage[name].spill_bytes for name, program in programs.items()} <= {0}
     assert ("gemm_nvfp4" in programs) == (target.name in ("sm_120a", "sm_120f", "sm_121a", "sm_121f"))
-    assert ("quantize_nvfp4" in programs) == (target.sm >= 100 and target.suffix != "")
+    assert {"tensor_scale_nvfp4", "quantize_nvfp4", "dequantize_nvfp4"} <= programs.keys()

@@ -6,7 +6,7 @@ from support.nvfp4 import varied
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 from torchao.prototype.mx_formats.utils import to_blocked
 
-from ptxgen import ops
+from ptxgen import Simulator, ops
 from ptxgen.errors import InputError
 
 DTYPES = [ml_dtypes.bfloat16, np.float16, np.float32]
@@ -26,44 +26,50 @@ def assert_equals_torchao(x, device, global_scale=None):
 
 
 @pytest.mark.parametrize("layer", ["0.mlp.gate_proj", "11.mlp.down_proj", "29.self_attn.k_proj"])
-def test_real_weights_quantise_to_torchaos_bytes(fp4_device, smollm2, layer):
-    assert_equals_torchao(smollm2(f"model.layers.{layer}.weight"), fp4_device)
+def test_real_weights_quantise_to_torchaos_bytes(device, smollm2, layer):
+    assert_equals_torchao(smollm2(f"model.layers.{layer}.weight"), device)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("layer", range(30))
-def test_every_mlp_matrix_of_the_model_quantises_to_torchaos_bytes(fp4_device, smollm2, layer):
+def test_every_mlp_matrix_of_the_model_quantises_to_torchaos_bytes(device, smollm2, layer):
     for name in ("gate", "up", "down"):
-        assert_equals_torchao(smollm2(f"model.layers.{layer}.mlp.{name}_proj.weight"), fp4_device)
+        assert_equals_torchao(smollm2(f"model.layers.{layer}.mlp.{name}_proj.weight"), device)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(1, 16), (130, 80), (257, 192)])
-def test_ragged_shapes_quantise_to_torchaos_bytes(fp4_device, dtype, shape):
-    assert_equals_torchao(varied(np.random.default_rng(shape), *shape, dtype), fp4_device)
+def test_ragged_shapes_quantise_to_torchaos_bytes(device, dtype, shape):
+    assert_equals_torchao(varied(np.random.default_rng(shape), *shape, dtype), device)
 
 
 @pytest.mark.parametrize("magnitude", [1, 1e-30, 1e30])
-def test_hard_groups_quantise_to_torchaos_bytes(fp4_device, magnitude):
+def test_hard_groups_quantise_to_torchaos_bytes(device, magnitude):
     ties = [6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5]
     rows = [[0] * 16, [-0.0] * 16, [2688] + [1e-3] * 15, [1e-9, -1e-9] * 8, ties + [-tie for tie in ties]]
-    assert_equals_torchao((np.array(rows) * magnitude).astype(np.float32), fp4_device)
+    assert_equals_torchao((np.array(rows) * magnitude).astype(np.float32), device)
 
 
 @pytest.mark.parametrize("global_scale", [1e-4, 1.0, 1e3])
-def test_a_calibrated_scale_clamps_as_torchaos_does(fp4_device, global_scale):
-    assert_equals_torchao(varied(np.random.default_rng(0), 9, 64), fp4_device, global_scale)
+def test_a_calibrated_scale_clamps_as_torchaos_does(device, global_scale):
+    assert_equals_torchao(varied(np.random.default_rng(0), 9, 64), device, global_scale)
 
 
-def test_the_largest_value_is_found_wherever_it_is(fp4_device):
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_a_target_without_fp4_gives_the_same_bytes(target, dtype):
+    assert_equals_torchao(varied(np.random.default_rng(0), 130, 80, dtype), Simulator(target))
+
+
+def test_the_largest_value_is_found_wherever_it_is(device):
     x = np.ones((4100, 1024), np.float16)  # More groups than the reduction has threads.
     x[-1, -1] = -5376
-    assert ops.quantize(x, "nvfp4", device=fp4_device).global_scale == 2
+    assert ops.quantize(x, "nvfp4", device=device).global_scale == 2
 
 
 @pytest.mark.parametrize("value", [0, 1e-45])
-def test_a_tensor_of_zeros_comes_back_as_zeros(fp4_device, value):
-    q = ops.quantize(np.full((2, 64), value, np.float32), "nvfp4", device=fp4_device)
+def test_a_tensor_of_zeros_comes_back_as_zeros(device, value):
+    q = ops.quantize(np.full((2, 64), value, np.float32), "nvfp4", device=device)
     assert q.global_scale == 2.0**-121
     assert (q.scales == 2.0**-6).all()
     assert not q.data.any()
@@ -73,12 +79,12 @@ def test_a_tensor_of_zeros_comes_back_as_zeros(fp4_device, value):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_value_that_is_not_finite_turns_its_group_to_nan_and_spares_the_rest(fp4_device, dtype, value):
+def test_a_value_that_is_not_finite_turns_its_group_to_nan_and_spares_the_rest(device, dtype, value):
     clean = varied(np.random.default_rng(0), 3, 64, dtype)
     clean[1, 20] = 0
     x = clean.copy()
     x[1, 20] = value
-    q, reference = (ops.quantize(values, "nvfp4", device=fp4_device) for values in (x, clean))
+    q, reference = (ops.quantize(values, "nvfp4", device=device) for values in (x, clean))
     expected = ops.dequantize(reference)
     expected[1, 16:32] = np.nan
     np.testing.assert_array_equal(ops.dequantize(q), expected)
@@ -87,8 +93,8 @@ def test_a_value_that_is_not_finite_turns_its_group_to_nan_and_spares_the_rest(f
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_dequantising_to_16_bits_rounds_the_f32_result(fp4_device, dtype):
-    q = ops.quantize(varied(np.random.default_rng(0), 5, 48), "nvfp4", device=fp4_device)
+def test_dequantising_to_16_bits_rounds_the_f32_result(device, dtype):
+    q = ops.quantize(varied(np.random.default_rng(0), 5, 48), "nvfp4", device=device)
     np.testing.assert_array_equal(ops.dequantize(q, out_dtype=dtype), ops.dequantize(q).astype(dtype), strict=True)
 
 

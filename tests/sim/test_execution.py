@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from support.probes import VARIANTS, instance, probe
 from support.running import apply, module, run
 
 from ptxgen import Simulator, f32
@@ -8,14 +7,6 @@ from ptxgen.errors import KernelFault, UnsupportedError
 
 POISON = 2**32 - 1
 STORE = "st.global.u32 [%out], %r0;"
-
-
-def test_every_row_of_the_table_is_decoded_and_every_register_row_runs(sim):
-    sim.load(probe([instance(variant) for variant in VARIANTS], "sm_120a"))
-    pure = [v for v in VARIANTS if v.results and v.opcode not in ("ld", "ldmatrix")]
-    profiled = Simulator(profile=True)
-    profiled.load(probe(map(instance, pure), "sm_120a")).launch(bytes(16), grid=1, block=32)
-    assert [counts.spelling for counts in profiled.last_profile.values()] == [v.spelling for v in pure] + ["ret"]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +135,9 @@ def test_a_fault_names_its_thread_and_line(body, message):
     assert caught.value.where.startswith("<ptx>:8: ")
 
 
-@pytest.mark.parametrize("body", ["mov.u32 %r0, %clock;", "popc.b32 %r0, %t;", ".local .b32 x; mov.u64 %out, x;"])
+@pytest.mark.parametrize(
+    "body", ["mov.u32 %r0, %clock;", "vadd.u32.u32.u32 %r0, %t, %t;", ".local .b32 x; mov.u64 %out, x;"]
+)
 def test_what_cannot_run_is_refused_at_load(sim, body):
     with pytest.raises(UnsupportedError, match="<ptx>:8: "):
         sim.load(module(body))

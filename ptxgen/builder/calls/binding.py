@@ -1,5 +1,6 @@
 """Finding the variant that a call means, or saying why there is none."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -80,22 +81,25 @@ class Call:
         return str(value) if isinstance(value, type) else value
 
     def bind(self) -> Binding:
-        best: Binding | None = None
+        found: list[tuple[Place | None, Binding]] = []
         for form in forms(self._name):
-            choices = self._choices(form, self._options)
-            for variant, arguments in self._variants(form, choices, narrow=True) if choices is not None else ():
-                try:
-                    binding = self._fit(variant, arguments)
-                except Mismatch:
-                    continue
-                if best is None or binding.fit.liberties < best.fit.liberties:
-                    best = binding
-            if best and not best.fit.liberties:
-                break
-        if best is None:
+            if (choices := self._choices(form, self._options)) is None:
+                continue
+            unsettled = (p for p, chosen in zip(places(self._name, form), choices, strict=True) if not (chosen or p.by))
+            missing = next((place for place in unsettled if place.default is None), None)
+            for variant, arguments in self._variants(form, choices, narrow=True):
+                with contextlib.suppress(Mismatch):
+                    found.append((missing, binding := self._fit(variant, arguments)))
+                    if not (missing or binding.fit.liberties):
+                        return binding
+        if not found:
             self._explain()
-        self._require_settled(best.fit)
-        return best
+        missing, binding = min(found, key=lambda pair: (pair[0] is not None, pair[1].fit.liberties))
+        if missing:
+            keyword = next(iter(missing.options.values()))[0]
+            values = _listed(repr(value) for _, value in missing.options.values())
+            raise BuildError(f"{self._method}{self._with(self._options)} needs {keyword}={values}.")
+        return binding
 
     def _choices(self, form: Form, options: Mapping[str, Any]) -> list[tuple[str, ...] | None] | None:
         """The word of each place that the options settle; None if the form cannot meet them."""
@@ -175,14 +179,6 @@ class Call:
             if at is not None
         }
         return Binding(Fit(variant, given | defaults, "source" in self._options), arguments, defaults)
-
-    def _require_settled(self, fit: Fit) -> None:
-        form = fit.variant.form
-        for place, chosen in zip(places(self._name, form), self._choices(form, self._options) or (), strict=True):
-            if not chosen and not place.by and place.default is None:
-                keyword = next(iter(place.options.values()))[0]
-                values = _listed(repr(value) for _, value in place.options.values())
-                raise BuildError(f"{self._method}{self._with(self._options)} needs {keyword}={values}.")
 
     def _values_of(self, keyword: str, candidates: Iterable[Form]) -> str:
         options = (

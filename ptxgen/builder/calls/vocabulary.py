@@ -45,7 +45,7 @@ _FLAG_NAMES = {"2pi": "turns", "multicast::cluster::all": "multicast"}
 
 UNSPOKEN = frozenset("sync block_scale bulk_group mbarrier::complete_tx::bytes b1024".split())
 """No call has a reason to name these."""
-OPT_IN = frozenset("xorsign abs mmio oob 2pi mbarrier_init".split())
+OPT_IN = frozenset("relu pzo xorsign abs mmio oob 2pi mbarrier_init".split())
 """A qualifier with one legal value is filled in, unless it is one of these, which change the meaning."""
 PREFERRED = ("rn", "rzi")
 """The defaults among several choices: to nearest even, and to an integer toward zero as in Python."""
@@ -65,7 +65,7 @@ _POSITIONAL = {
 _TYPE_KEYWORDS = {
     r"cvt": ("to", "source"),
     r"cvt\.pack|set": ("to",),
-    r"mma.*|wgmma\.mma_async.*": (None, "types", "types", None, "scale_type"),
+    r"mma.*|wgmma\.mma_async.*": ("to", "types", "types", None, "scale_type"),
     r"ldmatrix": (None, "source"),
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {

@@ -60,9 +60,9 @@ FAMILIES = (
         Form(f"cvt .{ROUND}.bf16.f64", "d:D = a:T", HOPPER),
         Form(f"cvt [.{ROUND}].bf16.f16", "d:D = a:T", HOPPER),
         Form(f"cvt [.{ROUND}].f16.bf16", "d:D = a:T", HOPPER),
+        Form("cvt .rn|rz.pzo.f16|bf16.f32", "d:D = a:T", RUBIN),
         Form("cvt .rn|rz.relu[.satfinite][.pzo].f16|bf16.f32", "d:D = a:T", AMPERE),
         Form("cvt .rn|rz.satfinite[.pzo].f16|bf16.f32", "d:D = a:T", also={"bf16": AMPERE}, note=_TURING),
-        Form("cvt .rn|rz.pzo.f16|bf16.f32", "d:D = a:T", RUBIN),
         Form(f"cvt .{ROUND}[.ftz].f32.bf16", "d:D = a:T", since("7.1", 80), {"ftz": HOPPER}, UNLISTED),
         Form("cvt .rna[.satfinite].tf32.f32", "d:D = a:T", AMPERE),
         Form(

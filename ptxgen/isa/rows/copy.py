@@ -181,13 +181,18 @@ FAMILIES = (
                 ("rank", "b32", "value:b32(0..4)"),
                 ("box_dim|global_dim|element_stride", "b32", "value:b32"),
                 ("global_stride", "b64", "value:b64"),
-                ("elemtype", "b32", "value:#b32(0..15)"),
+                ("elemtype", "b32", "value:#b32(0..12)"),
                 ("interleave_layout", "b32", "value:#b32(0..2)"),
                 ("swizzle_mode", "b32", "value:#b32(0..3)"),
                 ("swizzle_atomicity", "b32", "value:#b32(0..3)"),
                 ("fill_mode", "b32", "value:#b32(0..1)"),
             )
             for value in [f"axis:#u32(0..4), {value}" if "dim" in field or "stride" in field else value]
+        ),
+        Form(
+            "tensormap.replace .tile.elemtype[.global|shared::cta].b1024.b32",
+            "a:[S]/128, value:#b32(13..15)",
+            BLACKWELL & since("8.7"),
         ),
         Form(
             "tensormap.replace .tile.swizzle_mode[.global|shared::cta].b1024.b32",
