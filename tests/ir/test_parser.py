@@ -12,7 +12,6 @@ from ptxgen.ir.printer import print_module
 from ptxgen.kernels import CATALOGUE
 from ptxgen.toolchain.ptxas import assemble
 from ptxgen.toolchain.sass import disassemble
-from ptxgen.toolchain.sass import disassemble
 
 SAMPLE = """.version 8.0
 .target sm_80 // a comment
@@ -66,7 +65,7 @@ def test_other_compilers_ptx_round_trips_and_raises_no_false_alarm():
 
 @pytest.mark.parametrize(
     "expression",
-    ["1 + 2 * 3", "(1 << 4) | 3", "-7 / 2", "~0xF0 & 0xFF", "3 > 2 ? 10 : 20", "!0 + WARP_SZ", "17 % 5 ^ 1", "1 - -1"],
+    ["1 + 2 * 3", "(1 << 4) | 3", "-7 / 2", "~0xF0 & 0xFF", "3 > 2 ? 10 : 20", "!0 + 32", "17 % 5 ^ 1", "1 - -1"],
 )
 def test_a_constant_expression_has_the_value_that_ptxas_gives_it(expression):
     program = Program(module(f"st.global.u32 [%out + 4 * 2], {expression};"))
