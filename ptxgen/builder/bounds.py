@@ -9,10 +9,8 @@ from ptxgen.builder.unit import Unit
 from ptxgen.errors import BuildError
 from ptxgen.ir.program import ParamValue
 from ptxgen.isa.needs import HOPPER
-from ptxgen.isa.targets import Dim3, Dims, as_dim3
+from ptxgen.isa.targets import MAX_CLUSTER, Dim3, Dims, as_dim3
 
-_MAX_CLUSTER = 8
-"""The most that every GPU with clusters can run."""
 _COUNTS = {
     "max_threads": ("maxntid", 1, 1024),
     "min_blocks": ("minnctapersm", 1, 32),
@@ -41,7 +39,7 @@ def directives(bounds: Bounds, params: Mapping[str, ParamValue], unit: Unit) -> 
         found["reqntid"] = _dims("block", given["block"], unit.target.max_block, unit.target.max_threads, "threads")
     if "cluster" in given:
         unit.need("A cluster", HOPPER)
-        found["reqnctapercluster"] = _dims("cluster", given["cluster"], (_MAX_CLUSTER,) * 3, _MAX_CLUSTER, "blocks")
+        found["reqnctapercluster"] = _dims("cluster", given["cluster"], (MAX_CLUSTER,) * 3, MAX_CLUSTER, "blocks")
     for name, (directive, least, most) in _COUNTS.items():
         if name in given:
             if not isinstance(given[name], numbers.Integral) or not least <= given[name] <= most:

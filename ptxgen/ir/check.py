@@ -66,7 +66,7 @@ def way_out(program: Program) -> str:
 
 def _instructions(program: Program) -> Iterator[tuple[nodes.Instruction, Scope]]:
     for function in program.module.items:
-        for statement, scope in walk(program.module, function) if isinstance(function, nodes.Function) else ():
+        for statement, scope in walk(program.scope, function) if isinstance(function, nodes.Function) else ():
             if isinstance(statement, nodes.Instruction):
                 yield statement, scope
 

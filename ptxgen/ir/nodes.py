@@ -76,7 +76,11 @@ class Instruction:
 
 def names_in(instruction: Instruction) -> Iterator[str]:
     """The registers, variables and labels that it mentions."""
-    pending: list[Operand | None] = [instruction.guard, *instruction.operands]
+    return names_among([instruction.guard, *instruction.operands])
+
+
+def names_among(operands: Iterable[Operand | None]) -> Iterator[str]:
+    pending = list(operands)
     for operand in pending:
         match operand:
             case str(name) | Offset(name) | Not(name):

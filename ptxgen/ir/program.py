@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ptxgen.ir import nodes
 from ptxgen.ir.line_info import add_line_info
 from ptxgen.ir.parser import parse
 from ptxgen.ir.printer import format_instruction
-from ptxgen.ir.scope import walk
+from ptxgen.ir.scope import Scope, Symbol, walk
 from ptxgen.isa.targets import TARGETS, Dim3, Target, get_target
 
 MANIFEST_FORMAT = 1
@@ -108,16 +108,40 @@ class Program:
 
         return re.sub(r"^ptxas [^\n]*?, line (\d+); (\w+) *: ", quoted, log.strip(), flags=re.MULTILINE)
 
+    @cached_property
+    def scope(self) -> Scope:
+        return Scope(self.module.items)
+
+    @cached_property
+    def _reachable(self) -> dict[str, list[nodes.Function | nodes.Variable]]:
+        return {}
+
+    def reachable(self, entry: nodes.Function) -> list[nodes.Function | nodes.Variable]:
+        """A kernel, and the functions and variables in memory that it names, or that those do."""
+        if entry.name not in self._reachable:
+            found: list[nodes.Function | nodes.Variable] = [entry]
+            seen = {id(entry)}
+            for item in found:
+                for symbol in self._named_by(item):
+                    if symbol and symbol.space not in ("reg", "special") and id(symbol.declaration) not in seen:
+                        seen.add(id(symbol.declaration))
+                        found += [d for d in [symbol.declaration] if isinstance(d, nodes.Function | nodes.Variable)]
+            self._reachable[entry.name] = found
+        return self._reachable[entry.name]
+
+    def _named_by(self, item: nodes.Function | nodes.Variable) -> Iterator[Symbol | None]:
+        if isinstance(item, nodes.Variable):
+            yield from map(self.scope.find, re.findall(r"(?<![\w$])[A-Za-z_$%][\w$]*", item.initializer or ""))
+            return
+        for statement, scope in walk(self.scope, item):
+            if isinstance(statement, nodes.Instruction):
+                yield from map(scope.find, nodes.names_in(statement))
+
     def shared_variables(self, entry: nodes.Function) -> list[nodes.Variable]:
-        """The shared variables that a kernel names, with those of dynamic size last."""
-        used: dict[int, nodes.Variable] = {}
-        for statement, scope in walk(self.module, entry):
-            for name in nodes.names_in(statement) if isinstance(statement, nodes.Instruction) else ():
-                symbol = scope.find(name)
-                if symbol and symbol.space == "shared" and isinstance(symbol.declaration, nodes.Variable):
-                    used[id(symbol.declaration)] = symbol.declaration
+        """The shared variables that a kernel can reach, with those of dynamic size last."""
+        used = [item for item in self.reachable(entry) if isinstance(item, nodes.Variable) and item.space == "shared"]
         # Dynamic variables all start at one address, which the most demanding of them sets.
-        return sorted(used.values(), key=lambda variable: (None in variable.dims, -variable.alignment))
+        return sorted(used, key=lambda variable: (None in variable.dims, -variable.alignment))
 
     def quote(self, instruction: nodes.Instruction) -> str:
         """Where a parsed instruction stands in the PTX and, if we built it, in the Python."""

@@ -31,15 +31,23 @@ class Symbol:
 class Scope:
     def __init__(self, statements: tuple[object, ...], parent: "Scope | None" = None) -> None:
         self._parent = parent
+        self._found: dict[str, Symbol | None] = {}
         self._single: dict[str, Declaration] = {}
         self._numbered: dict[str, nodes.Variable] = {}
         for statement in statements:
             if isinstance(statement, nodes.Variable) and statement.count is not None:
                 self._numbered[statement.name] = statement
+            elif isinstance(statement, nodes.Function) and statement.body is None:
+                self._single.setdefault(statement.name, statement)
             elif isinstance(statement, Declaration):
                 self._single[statement.name] = statement
 
     def find(self, name: str) -> Symbol | None:
+        if name not in self._found:
+            self._found[name] = self._find(name)
+        return self._found[name]
+
+    def _find(self, name: str) -> Symbol | None:
         match declaration := self._declared(name):
             case nodes.Variable():
                 return Symbol(name, declaration.space, TYPES.get(declaration.type), declaration)
@@ -57,12 +65,14 @@ class Scope:
             name = vector
         if name in self._single:
             return self._single[name]
-        prefix = name.rstrip("0123456789")
-        variable, digits = self._numbered.get(prefix), name[len(prefix) :]
-        return variable if variable and 0 < len(digits) < 20 and int(digits) < (variable.count or 0) else None
+        for end in range(max(len(name.rstrip("0123456789")), len(name) - 19), len(name)):  # `%b16<4>` ends in digits.
+            variable = self._numbered.get(name[:end])
+            if variable and int(name[end:]) < (variable.count or 0):
+                return variable
+        return None
 
 
-def walk(module: nodes.Module, function: nodes.Function) -> Iterator[tuple[nodes.Statement, Scope]]:
+def walk(module: Scope, function: nodes.Function) -> Iterator[tuple[nodes.Statement, Scope]]:
     """The statements of a function in order, nested blocks flattened, each with the names that it sees."""
 
     def visit(block: nodes.Block, parent: Scope) -> Iterator[tuple[nodes.Statement, Scope]]:
@@ -74,4 +84,4 @@ def walk(module: nodes.Module, function: nodes.Function) -> Iterator[tuple[nodes
                 yield statement, scope
 
     if function.body:
-        yield from visit(function.body, Scope(function.params + function.results, Scope(module.items)))
+        yield from visit(function.body, Scope(function.params + function.results, module))

@@ -9,6 +9,8 @@ from attrs import frozen
 from ptxgen.errors import InputError, unknown
 
 WARP_SIZE = 32
+MAX_CLUSTER = 8
+"""The most blocks that every GPU with clusters can run in one."""
 
 Dim3 = tuple[int, int, int]
 Dims = int | Sequence[int]

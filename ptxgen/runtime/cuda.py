@@ -11,8 +11,9 @@ from ptxgen.driver.library import load_driver
 from ptxgen.errors import DriverError, NoGpuError
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Program
-from ptxgen.isa.targets import TARGETS, Dim3, target_for_gpu
+from ptxgen.isa.targets import TARGETS, target_for_gpu
 from ptxgen.runtime.device import Device, Launcher
+from ptxgen.runtime.signature import Shape
 
 
 class Gpu(Device):
@@ -61,7 +62,8 @@ class _Kernel:
         self._function = context.function(module, name)
         self._allowed_shared = 0
 
-    def __call__(self, grid: Dim3, block: Dim3, shared: int, arguments: Sequence[bytes]) -> None:
+    def __call__(self, shape: Shape, arguments: Sequence[bytes]) -> None:
+        grid, block, _, shared = shape  # The driver takes the cluster from the kernel.
         if shared > self._allowed_shared:
             self._context.allow_shared(self._function, shared)
             self._allowed_shared = shared

@@ -15,13 +15,12 @@ from ptxgen.formats.elements import as_dtype, holds
 from ptxgen.ir import nodes
 from ptxgen.ir.check import check_header
 from ptxgen.ir.program import Program
-from ptxgen.isa.targets import Dim3, Dims, Target
+from ptxgen.isa.targets import Dims, Target
 from ptxgen.isa.types import TYPES
-from ptxgen.runtime.signature import Signature, pack_scalar
+from ptxgen.runtime.signature import Shape, Signature, pack_scalar
 
-Shape = int | Sequence[int]
-Launcher = Callable[[Dim3, Dim3, int, Sequence[bytes]], None]
-"""Takes the grid, the block, the dynamic shared bytes and the packed arguments."""
+ArrayShape = int | Sequence[int]
+Launcher = Callable[[Shape, Sequence[bytes]], None]
 
 
 class Device(ABC):
@@ -31,10 +30,10 @@ class Device(ABC):
     """What `get_device` takes."""
     target: Target
 
-    def empty(self, shape: Shape, dtype: DTypeLike) -> "Array":
+    def empty(self, shape: ArrayShape, dtype: DTypeLike) -> "Array":
         return Array(self, shape, dtype)
 
-    def zeros(self, shape: Shape, dtype: DTypeLike) -> "Array":
+    def zeros(self, shape: ArrayShape, dtype: DTypeLike) -> "Array":
         array = self.empty(shape, dtype)
         if array.nbytes:
             self._clear(array.address, array.nbytes)
@@ -84,7 +83,7 @@ class Device(ABC):
 class Array:
     """A C-ordered array in a device's memory, which is freed by `close` or with the last reference."""
 
-    def __init__(self, device: Device, shape: Shape, dtype: DTypeLike) -> None:
+    def __init__(self, device: Device, shape: ArrayShape, dtype: DTypeLike) -> None:
         self.device = device
         self.dtype = as_dtype(dtype)
         self.shape = _shape(shape)
@@ -137,9 +136,9 @@ class Function:
         signature = self._signature
         signature.check_count(len(arguments))
         packed = [self._pack(position, value) for position, value in enumerate(arguments)]
-        blocks, threads, dynamic = signature.grid(grid), signature.block(block), signature.shared(shared)
-        if 0 not in blocks:
-            self._launcher(blocks, threads, dynamic, packed)
+        shape = signature.shape(grid, block, shared)
+        if 0 not in shape.grid:
+            self._launcher(shape, packed)
 
     def _pack(self, position: int, value: object) -> bytes:
         param, argument = self._signature.params[position], self._signature.arguments[position]
@@ -164,7 +163,7 @@ class Function:
         return value.address.to_bytes(8, "little")
 
 
-def _shape(shape: Shape) -> tuple[int, ...]:
+def _shape(shape: ArrayShape) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
     except TypeError:

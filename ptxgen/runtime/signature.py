@@ -3,6 +3,7 @@
 import contextlib
 import math
 import numbers
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +11,16 @@ from ptxgen.errors import InputError
 from ptxgen.formats.elements import as_dtype
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Argument, Program
-from ptxgen.isa.targets import Dim3, Dims, Target, as_dim3
+from ptxgen.isa.targets import MAX_CLUSTER, Dim3, Dims, Target, as_dim3
 from ptxgen.isa.types import Type, b32, b64, bf16, f16, f32, f64, integer_range, raw
+
+
+class Shape(NamedTuple):
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3
+    shared: int
+    """Dynamic, in bytes."""
 
 
 class Signature:
@@ -32,10 +41,16 @@ class Signature:
             names = ", ".join(argument.name for argument in self.arguments)
             raise InputError(f"{self.name} takes {len(self.arguments)} arguments ({names}); it was given {count}.")
 
-    def grid(self, grid: Dims) -> Dim3:
-        return as_dim3("grid", grid, 0, self._target.max_grid)
+    def shape(self, grid: Dims, block: Dims | None, shared: int | None) -> Shape:
+        blocks = as_dim3("grid", grid, 0, self._target.max_grid)
+        cluster = as_dim3("cluster", self._tuning.get("reqnctapercluster") or 1, 1, (MAX_CLUSTER,) * 3)
+        if math.prod(cluster) > MAX_CLUSTER:
+            raise InputError(f"{self.name} has clusters of {cluster}; the limit is {MAX_CLUSTER} blocks.")
+        if any(count % each for count, each in zip(blocks, cluster, strict=True)):
+            raise InputError(f"{self.name} runs in clusters of {cluster}; round its grid of {blocks} up to whole ones.")
+        return Shape(blocks, self._block(block), cluster, self._shared(shared))
 
-    def block(self, block: Dims | None) -> Dim3:
+    def _block(self, block: Dims | None) -> Dim3:
         required = self._tuning.get("reqntid")
         if block is None and required is None:
             raise InputError(f"{self.name} does not fix its block size; give one, such as block=128.")
@@ -47,7 +62,7 @@ class Signature:
             raise InputError(f"A block of {threads} has {math.prod(threads)} threads; {self.name} allows {limit}.")
         return threads
 
-    def shared(self, shared: int | None) -> int:
+    def _shared(self, shared: int | None) -> int:
         dynamic = self._dynamic_shared if shared is None else shared
         least, most = self._dynamic_shared, self._target.max_shared - self._static_shared
         if not isinstance(dynamic, numbers.Integral) or not least <= dynamic <= most:

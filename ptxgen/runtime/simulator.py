@@ -1,5 +1,6 @@
 """The simulator as a device."""
 
+import numbers
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,14 +9,15 @@ from numpy.typing import NDArray
 from ptxgen.errors import InputError
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Program
-from ptxgen.isa.targets import DEFAULT_TARGET, Dim3, Target, get_target
+from ptxgen.isa.targets import DEFAULT_TARGET, Target, get_target
 from ptxgen.runtime.device import Device, Launcher
+from ptxgen.runtime.signature import Shape
+from ptxgen.sim import launch
 from ptxgen.sim.batch import Observer
-from ptxgen.sim.decode import Code
-from ptxgen.sim.launch import DEFAULT_MAX_STEPS, run_grid
+from ptxgen.sim.code import Code
 from ptxgen.sim.profiler import LineCounts, Profiler
-from ptxgen.sim.sanitizer import Sanitizer
-from ptxgen.sim.storage import GlobalMemory
+from ptxgen.sim.spaces import Heap
+from ptxgen.sim.tracer import Assignment, Trace, Tracer
 
 
 class Simulator(Device):
@@ -27,16 +29,21 @@ class Simulator(Device):
         *,
         sanitize: bool = False,
         profile: bool = False,
-        max_steps: int = DEFAULT_MAX_STEPS,
+        trace: Trace | None = None,
+        max_steps: int = launch.DEFAULT_MAX_STEPS,
     ) -> None:
+        if not isinstance(max_steps, numbers.Integral) or max_steps < 1:
+            raise InputError(f"max_steps must be a whole number from 1 up, not {max_steps!r}.")
+        if not isinstance(trace, Trace | None):
+            raise InputError(f'trace takes a Trace, such as Trace(["%r1"], thread=5), not {trace!r}.')
         self.target = get_target(target)
         self.name = f"sim:{self.target}"
         self.max_steps = max_steps
         self.last_profile: dict[int, LineCounts] = {}
         """With `profile`, the counts of the latest launch by PTX line."""
-        self._sanitize = sanitize
-        self._profile = profile
-        self._memory = GlobalMemory()
+        self.last_trace: list[Assignment] = []
+        self._sanitize, self._profile, self._trace = sanitize, profile, trace
+        self._heap = Heap(tracked=sanitize)
 
     def __str__(self) -> str:
         return f"{self.name} (the CPU simulator)"
@@ -45,31 +52,32 @@ class Simulator(Device):
         """There is never anything to wait for."""
 
     def _allocate(self, size: int) -> int:
-        try:
-            return self._memory.allocate(size)
-        except MemoryError:
-            raise InputError(f"The simulator cannot allocate {size:,} bytes; work on smaller pieces.") from None
+        return self._heap.allocate(size)
 
     def _free(self, address: int) -> None:
-        self._memory.free(address)
+        self._heap.free(address)
 
     def _clear(self, address: int, size: int) -> None:
-        self._memory.bytes_at(address)[:size] = 0
+        self._heap.at(address).define(0)
 
     def _upload(self, address: int, data: NDArray[np.uint8]) -> None:
-        self._memory.bytes_at(address)[:] = data
+        self._heap.at(address).define(data)
 
     def _download(self, address: int, data: NDArray[np.uint8]) -> None:
-        data[:] = self._memory.bytes_at(address)
+        data[:] = self._heap.at(address).data[: len(data)]
 
     def _load(self, program: Program, entry: nodes.Function) -> tuple[Launcher, str]:
-        code = Code(program, entry)
+        code = Code(program, entry, self._heap)
 
-        def launch(grid: Dim3, block: Dim3, shared: int, arguments: Sequence[bytes]) -> None:
-            observers: list[Observer] = [Sanitizer()] if self._sanitize else []
+        def run(shape: Shape, arguments: Sequence[bytes]) -> None:
+            observers: list[Observer] = []
+            planned = launch.plan(code, *shape, arguments, observers)
             if self._profile:
-                observers.append(profiler := Profiler())
+                observers.append(profiler := Profiler(program.origins))
                 self.last_profile = profiler.lines
-            run_grid(code, self._memory, grid, block, shared, arguments, observers, self.max_steps)
+            if self._trace:
+                observers.append(tracer := Tracer(self._trace, code, planned))
+                self.last_trace = tracer.assignments
+            launch.run(code, planned, self.max_steps, sanitize=self._sanitize)
 
-        return launch, ""
+        return run, ""

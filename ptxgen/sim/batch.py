@@ -2,98 +2,126 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, SupportsInt, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from attrs import frozen
 
-from ptxgen.ir.nodes import Instruction
 from ptxgen.isa.targets import WARP_SIZE, Dim3
-from ptxgen.sim.storage import POISON, Array, GlobalMemory, Mask
+from ptxgen.sim.image import Image
+from ptxgen.sim.memory import Memory, Place
+from ptxgen.sim.order import Order
+from ptxgen.sim.spaces import Heap, Region
+from ptxgen.sim.storage import POISON, Array, Mask, filled
 
-SHARED_BASE = 1024
-"""The first shared address. It is not 0 on recent GPUs, and a kernel must not assume that it is."""
+if TYPE_CHECKING:
+    from ptxgen.sim.step import Step
 
 _Unit = TypeVar("_Unit")
-
-
-class LaneFault(Exception):
-    """One thread did something illegal. The scheduler adds which thread it is, and where."""
-
-    def __init__(self, lane: SupportsInt, what: str) -> None:
-        super().__init__(what)
-        self.lane = int(lane)
-
-
-@frozen
-class Access:
-    """What the lanes of one instruction touch. Shared addresses are offsets into `Batch.shared`.
-
-    "issue" and "land" are the two ends of an asynchronous copy. `data` has a row of bytes per lane for a write.
-    """
-
-    kind: Literal["read", "write", "issue", "land"]
-    space: str
-    lanes: Array
-    addresses: Array
-    size: int
-    data: Array | None = None
 
 
 class Observer:
     """Watches a launch."""
 
-    def start(self, batch: "Batch") -> None:
-        """A new batch begins."""
-
-    def instruction(self, batch: "Batch") -> None:
-        """`batch.instruction` is about to run on `batch.active`."""
-
-    def access(self, batch: "Batch", access: Access) -> None:
+    def access(self, batch: "Batch", place: Place) -> None:
         """Memory is about to be touched."""
 
-    def barrier(self, batch: "Batch") -> None:
-        """The active lanes pass a barrier."""
+    def step(self, batch: "Batch") -> None:
+        """`batch.step` has run on `batch.active`."""
 
 
-@frozen
+def _axes(number: Any, dims: Sequence[int]) -> tuple[Any, ...]:
+    return number % dims[0], number // dims[0] % dims[1], number // (dims[0] * dims[1])
+
+
+@frozen(slots=False)
 class Launch:
+    """Blocks are numbered cluster by cluster, and lanes block by block."""
+
     grid: Dim3
     block: Dim3
-    params: Array
-    shared_bytes: int
-    """The end of a block's shared memory, static and dynamic."""
-    memory: GlobalMemory
-    observers: Sequence[Observer] = ()
+    cluster: Dim3
+    dynamic_shared: int
+    params: Region
+    image: Image
+    heap: Heap
+    observers: Sequence[Observer]
+    output: Callable[[str], object]
+    """Takes what `printf` writes."""
 
-    @property
+    @cached_property
     def lanes_per_block(self) -> int:
         return -(-math.prod(self.block) // WARP_SIZE) * WARP_SIZE
 
+    @cached_property
+    def cluster_size(self) -> int:
+        return math.prod(self.cluster)
+
+    @cached_property
+    def clusters(self) -> tuple[int, ...]:
+        return tuple(blocks // each for blocks, each in zip(self.grid, self.cluster, strict=True))
+
+    @cached_property
+    def shared_end(self) -> int:
+        return self.image.shared_end(self.dynamic_shared)
+
+    def coordinates(self, register: str, lane: Any) -> tuple[Any, ...]:
+        """The x, y and z of a special register, for a lane's number in the grid or an array of them."""
+        block, thread = divmod(lane, self.lanes_per_block)
+        if register == "%tid":
+            return _axes(thread, self.block)
+        cluster, rank = _axes(block // self.cluster_size, self.clusters), _axes(block % self.cluster_size, self.cluster)
+        if register != "%ctaid":
+            return cluster if register == "%clusterid" else rank
+        return tuple(c * size + r for c, size, r in zip(cluster, self.cluster, rank, strict=True))
+
+    def describe(self, lane: int) -> str:
+        block, thread = (self.coordinates(name, int(lane)) for name in ("%ctaid", "%tid"))
+        return f"thread {thread} of block {block}"
+
 
 class Batch:
-    """Lane `i` is thread `i % lanes_per_block` of the batch's block `i // lanes_per_block`.
+    """Whole clusters. Lane `i` is thread `i % lanes_per_block` of the batch's block `i // lanes_per_block`.
 
     Register arrays are never changed in place, so they can be shared, and known by their identity.
     """
 
-    instruction: Instruction
+    step: "Step"
+    memory: Memory
 
-    def __init__(self, launch: Launch, blocks: range, register_types: Sequence[np.dtype[Any]]) -> None:
+    def __init__(self, launch: Launch, blocks: range) -> None:
         self.launch = launch
         self.blocks = blocks
+        self.first_lane = blocks.start * launch.lanes_per_block
         self.size = len(blocks) * launch.lanes_per_block
         self.lanes = np.arange(self.size)
-        self.block_of, self.thread_of = np.divmod(self.lanes, launch.lanes_per_block)
+        self.block_of = np.repeat(np.arange(len(blocks)), launch.lanes_per_block)
+        self.thread_of = np.tile(np.arange(launch.lanes_per_block), len(blocks))
         self.live: Mask = self.thread_of < math.prod(launch.block)
         self.active: Mask | None = None
-        """The lanes that run the current instruction; None means all."""
-        poison = {dtype: np.full(self.size, -1).astype(dtype) for dtype in set(register_types)}
-        self.registers: list[Array] = [poison[dtype] for dtype in register_types]
-        self.shared_stride = -(-launch.shared_bytes // 128) * 128
-        self.shared = np.full(len(blocks) * self.shared_stride, POISON, np.uint8)
+        """The lanes that run the current step; None means all."""
+        self.writes: Mask | None = None
+        """The lanes whose registers it may change; None if no other lane is live."""
+        self.registers: list[Array] = []
+        self.order = Order()
+        self.steps = 0
+        self.changes = 0
+        """Counts what could end another thread's wait."""
+        self.polled = False
         self._units: dict[object, Any] = {}
         self._constants: dict[tuple[int, np.dtype[Any]], Array] = {}
+        self._listed: tuple[Mask | None, Array] = None, self.lanes
+
+    def close(self) -> None:
+        """Its parts refer back to it, so its arrays would otherwise wait for the garbage collector."""
+        self.__dict__.clear()
+
+    def add_registers(self, dtypes: Sequence[np.dtype[Any]]) -> None:
+        """Those of `dtypes` that it does not have yet."""
+        new = dtypes[len(self.registers) :]
+        poison = {dtype: filled(POISON, dtype, self.size) for dtype in set(new)}
+        self.registers += [poison[dtype] for dtype in new]
 
     def unit(self, make: "Callable[[Batch], _Unit]") -> _Unit:
         """The state that a family of instructions keeps for this batch, made on first use."""
@@ -103,39 +131,31 @@ class Batch:
 
     def constant(self, bits: int, dtype: np.dtype[Any]) -> Array:
         if (bits, dtype) not in self._constants:
-            self._constants[bits, dtype] = np.broadcast_to(np.array(bits, dtype), self.size)
+            one = np.frombuffer(bits.to_bytes(dtype.itemsize, "little"), dtype)
+            self._constants[bits, dtype] = np.broadcast_to(one, self.size)
         return self._constants[bits, dtype]
 
     def active_lanes(self) -> Array:
-        return self.lanes if self.active is None else np.flatnonzero(self.active)
+        if self.active is None:
+            return self.lanes
+        if self._listed[0] is not self.active:
+            self._listed = self.active, np.flatnonzero(self.active)
+        return self._listed[1]
 
     def active_mask(self) -> Mask:
-        return np.ones(self.size, np.bool_) if self.active is None else self.active
+        return self.constant(1, np.dtype(np.bool_)) if self.active is None else self.active
 
     def pick(self, values: Array) -> Array:
         """The active lanes' values."""
-        return values if self.active is None else values[self.active]
+        return values if self.active is None else values.take(self.active_lanes(), axis=0)
 
     def spread(self, values: Array) -> Array:
         """The inverse of `pick`."""
         if self.active is None:
             return values
         full = np.zeros((self.size, *values.shape[1:]), values.dtype)
-        full[self.active] = values
+        full[self.active_lanes()] = values
         return full
 
-    def notify(self, access: Access) -> None:
-        for observer in self.launch.observers:
-            observer.access(self, access)
-
-    def coordinates(self, register: str) -> tuple[Array, ...]:
-        """The x, y and z of %tid or %ctaid."""
-        if register == "%tid":
-            index, (width, height, _) = self.thread_of, self.launch.block
-        else:
-            index, (width, height, _) = self.blocks.start + self.block_of, self.launch.grid
-        return index % width, index // width % height, index // (width * height)
-
     def describe(self, lane: int) -> str:
-        block, thread = (tuple(int(axis[lane]) for axis in self.coordinates(name)) for name in ("%ctaid", "%tid"))
-        return f"thread {thread} of block {block}"
+        return self.launch.describe(self.first_lane + lane)

@@ -1,217 +1,137 @@
-"""Turning each instruction, once, into a closure over the arrays of a batch."""
+"""Turning each instruction of a function, once, into a step."""
 
-from collections.abc import Callable
-from typing import Any, Literal
+import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-from attrs import field, frozen
-
-from ptxgen.errors import UnsupportedError
+from ptxgen.errors import BuildError, UnsupportedError
 from ptxgen.ir import nodes
 from ptxgen.ir.check import check_instruction
-from ptxgen.ir.match import SINK, elements, unwrap
-from ptxgen.ir.program import Program
+from ptxgen.ir.match import split_call
 from ptxgen.ir.scope import Scope, Symbol, walk
 from ptxgen.isa import types
 from ptxgen.isa.forms import Variant
-from ptxgen.isa.operands import Either, Memory, Slot, Value, Values
-from ptxgen.isa.targets import WARP_SIZE
-from ptxgen.sim.batch import SHARED_BASE, Batch
-from ptxgen.sim.semantics import meaning
-from ptxgen.sim.storage import Array, numpy_type, unsigned
+from ptxgen.sim.calls import CallSite, Frame, Port, port
+from ptxgen.sim.operands import Operands
+from ptxgen.sim.registers import Registers, Usage
+from ptxgen.sim.semantics import flow_of, meaning, sources_of
+from ptxgen.sim.step import Flow, Step
 
-Reader = Callable[[Batch], Any]
-Writer = Callable[[Batch, Any], None]
-Flow = Literal["next", "branch", "exit", "warp", "barrier"]
-
-_FLOWS: dict[str, Flow] = {
-    "bra": "branch",
-    "ret": "exit",
-    "exit": "exit",
-    "bar.sync": "barrier",
-    "barrier.sync": "barrier",
-    "shfl": "warp",
-    "ldmatrix": "warp",
-    "mma": "warp",
-}
+if TYPE_CHECKING:
+    from ptxgen.sim.code import Code
 
 
-@frozen
-class Step:
-    """A decoded instruction. With the flows "warp" and "barrier", lanes wait for each other before it runs."""
-
+class _Line(NamedTuple):
     instruction: nodes.Instruction
+    scope: Scope
+    variant: Variant
     flow: Flow
-    guard: Reader | None = None
-    sources: dict[str, Reader] = field(factory=dict)
-    run: Callable[[Batch], None] | None = None
-    destination: int = 0
+    reads: dict[str, list[Symbol]]
+    writes: list[Symbol]
 
 
-class Code:
-    """A decoded kernel. Whatever the simulator cannot run is refused here, before any of it does."""
+class Decoder:
+    """Decodes a function for one depth of calls, with registers and local variables of its own, from `start` on."""
 
-    def __init__(self, program: Program, entry: nodes.Function) -> None:
-        self.program = program
-        self.register_types: list[np.dtype[Any]] = []
-        self._registers: dict[tuple[int, str], int] = {}
-        self._addresses: dict[int, int] = {}
+    def __init__(self, code: "Code", function: nodes.Function, depth: int, start: int) -> None:
+        self._code, self._function, self._depth, self._start = code, function, depth, start
         self._labels: dict[int, int] = {}
+        self._tables: dict[int, list[str]] = {}
+        self._formals = Scope(function.params + function.results)
+        self._lines = list(self._read())
+        formals = [symbol for v in function.params + function.results if (symbol := self._formals.find(v.name))]
+        self._registers = Registers(code.register_types, list(self._usages()), formals)
 
-        instructions: list[tuple[nodes.Instruction, Scope]] = []
-        for statement, scope in walk(program.module, entry):
+    def _read(self) -> Iterator[_Line]:
+        count, label = 0, None
+        for statement, scope in walk(self._code.program.scope, self._function):
             if isinstance(statement, nodes.Instruction):
-                instructions.append((statement, scope))
+                yield self._line(statement, scope)
+                count += 1
             elif isinstance(statement, nodes.Label):
-                self._labels[id(statement)] = len(instructions)
+                self._labels[id(label := statement)] = count
+            elif isinstance(statement, nodes.Directive) and statement.text.startswith(".branchtargets"):
+                self._tables[id(label)] = re.findall(r"[\w$%]+", statement.text)[1:]
+        yield self._line(nodes.Instruction("ret"), self._formals)
 
-        self.param_offsets, self.param_bytes = nodes.lay_out(entry.params)
-        shared = program.shared_variables(entry)
-        offsets, self.static_shared = nodes.lay_out(shared)
-        self._addresses.update(zip(map(id, entry.params), self.param_offsets, strict=True))
-        self._addresses.update({id(v): SHARED_BASE + offset for v, offset in zip(shared, offsets, strict=True)})
+    def _line(self, instruction: nodes.Instruction, scope: Scope) -> _Line:
+        def registers(*operands: nodes.Operand | None) -> list[Symbol]:
+            symbols = map(scope.find, nodes.names_among(operands))
+            return [symbol for symbol in symbols if symbol and symbol.space == "reg"]
 
-        self.steps = [self._step(*item) for item in instructions] + [Step(nodes.Instruction("ret"), "exit")]
-
-    def _step(self, instruction: nodes.Instruction, scope: Scope) -> Step:
-        variant = check_instruction(self.program, instruction, scope)
-        try:
-            return self._decode(instruction, variant, scope)
-        except UnsupportedError as error:
-            error.where = self.program.quote(instruction)
-            raise
-
-    def _decode(self, instruction: nodes.Instruction, variant: Variant, scope: Scope) -> Step:
+        variant = check_instruction(self._code.program, instruction, scope)
+        reads = {"guard": registers(instruction.guard)} if instruction.guard else {}
         if variant.name == "call":
-            raise UnsupportedError("The simulator cannot run call.")
-        flow = _FLOWS.get(variant.name, "next")
-        guard = self._value(instruction.guard, types.pred, scope) if instruction.guard else None
+            results, callee, arguments = split_call(instruction.operands)
+            reads |= {"callee": registers(callee), "arguments": registers(*arguments)}
+            return _Line(instruction, scope, variant, "call", reads, registers(*results))
         operands = dict(zip(variant.slots, instruction.operands, strict=True))
-        if flow == "branch":
-            label = _symbol(operands["target"], scope).declaration
-            return Step(instruction, flow, guard, destination=self._labels[id(label)])
-        compute = None if flow in ("exit", "barrier") else meaning(variant)
-        sources = {name: self._reader(slot, operands[name], scope) for name, slot in variant.sources.items()}
-        if compute is None:
-            return Step(instruction, flow, guard, sources)
-        readers = tuple(sources.values())
-        writers = [self._writer(slot, operands[name], scope) for name, slot in variant.results.items()]
+        reads |= {name: registers(operands[name]) for name in sources_of(variant)}
+        flow = "return" if variant.name == "ret" and self._depth else flow_of(variant)
+        return _Line(instruction, scope, variant, flow, reads, registers(*(operands[n] for n in variant.results)))
 
-        def run(batch: Batch) -> None:
-            result = compute(batch, *[read(batch) for read in readers])
-            for write in writers:
-                write(batch, result)
+    def _usages(self) -> Iterator[Usage]:
+        """Lanes part and meet at labels, and around any step that does more than go on to the next."""
+        stretch, labelled = 0, set(self._labels.values())
+        for position, line in enumerate(self._lines):
+            stretch += position in labelled or line.flow != "next"
+            reads = [symbol for symbols in line.reads.values() for symbol in symbols]
+            yield Usage(stretch, reads, line.writes, bool(line.instruction.guard) or line.flow != "next")
+            stretch += line.flow != "next"
 
-        return Step(instruction, flow, guard, sources, run)
+    def _address_of(self, symbol: Symbol) -> int:
+        image, variable = self._code.image, symbol.declaration
+        is_argument = not self._depth and any(variable is param for param in self._function.params)
+        if isinstance(variable, nodes.Variable) and symbol.space in ("local", "param") and not is_argument:
+            return image.local(variable, (id(variable), self._depth))
+        if symbol.space in ("label", "special"):
+            raise UnsupportedError(f"The simulator has no address for {symbol.name}.")
+        return image.address(variable)
 
-    def _register(self, symbol: Symbol) -> int:
-        if symbol.key not in self._registers:
-            assert symbol.type
-            self._registers[symbol.key] = len(self.register_types)
-            self.register_types.append(numpy_type(types.raw(symbol.type)))
-        return self._registers[symbol.key]
+    def frame(self) -> Frame:
+        """Adds the steps to the code."""
+        for address, line in enumerate(self._lines, self._start):
+            try:
+                self._code.steps[address] = self._step(line, address)
+            except BuildError as error:
+                error.where = self._code.program.quote(line.instruction)
+                raise
+        operands = Operands(self._registers, self._address_of, self._formals)
 
-    def _reader(self, slot: Slot, operand: nodes.Operand, scope: Scope) -> Reader:
-        if isinstance(slot, Value):
-            return self._value(unwrap(operand), slot.type, scope)
-        if isinstance(slot, Values):
-            parts = [self._value(part, item.type, scope) for item, part in elements(slot, operand)]
-            return lambda batch: [read(batch) for read in parts]
-        if isinstance(slot, Memory):
-            assert isinstance(operand, nodes.Address)
-            return self._address(operand.base, operand.offset, scope, wraps=slot.space == "shared")
-        name, offset = (operand.name, operand.offset) if isinstance(operand, nodes.Offset) else (str(operand), 0)
-        if _symbol(name, scope).space == "param":
-            raise UnsupportedError(f"The simulator cannot take the address of the parameter {name}.")
-        return self._address(name, offset, scope, wraps=False)
+        def ports(variables: tuple[nodes.Variable, ...]) -> list[Port]:
+            return [port(operands, variable.name) for variable in variables if self._depth]
 
-    def _address(self, base: str | None, offset: int, scope: Scope, *, wraps: bool) -> Reader:
-        symbol = _symbol(base, scope) if base else None
-        if symbol and symbol.space == "reg":
-            index = self._register(symbol)
-            if wraps:  # Shared addresses have 32 bits.
-                short = np.uint32(offset % 2**32)
-                return lambda batch: batch.registers[index].astype(np.uint32, copy=False) + short
-            long = np.uint64(offset % 2**64)
-            return lambda batch: batch.registers[index] + long
-        if symbol and id(symbol.declaration) not in self._addresses:
-            raise UnsupportedError(f"The simulator cannot address {symbol.name}, which is in .{symbol.space} space.")
-        start = self._addresses[id(symbol.declaration)] if symbol else 0
-        return _constant(start + offset, types.u64)
+        return Frame(self._start, ports(self._function.params), ports(self._function.results))
 
-    def _value(self, operand: nodes.Operand, type_: types.Type, scope: Scope) -> Reader:
-        if isinstance(operand, int | nodes.Float):
-            return _constant(operand, type_)
-        if isinstance(operand, nodes.Not):
-            positive = self._value(operand.name, type_, scope)
-            return lambda batch: ~positive(batch)
-        if isinstance(operand, nodes.Offset):
-            raise UnsupportedError("The simulator takes an offset in an address alone.")
-        symbol, dtype, bits = _symbol(operand, scope), numpy_type(type_), numpy_type(types.raw(type_))
-        if symbol.space == "special":
-            special = _special(symbol.name)
-            return lambda batch: np.broadcast_to(special(batch), batch.size).astype(bits).view(dtype)
-        index = self._register(symbol)
-        if self.register_types[index] == dtype:
-            return lambda batch: batch.registers[index]
-        return lambda batch: batch.registers[index].astype(bits, copy=False).view(dtype)
+    def _target(self, operands: Operands, name: nodes.Operand) -> int:
+        label = id(operands.symbol(name).declaration)
+        if label not in self._labels:
+            raise BuildError(f"{name} is not a label.")
+        return self._start + self._labels[label]
 
-    def _writer(self, slot: Slot, operand: nodes.Operand, scope: Scope) -> Writer:
-        if isinstance(slot, Values | Either):
-            parts = [self._writer(item, part, scope) for item, part in elements(slot, operand)]
+    def _step(self, line: _Line, address: int) -> Step:
+        instruction, variant, flow = line.instruction, line.variant, line.flow
+        operands = Operands(self._registers, self._address_of, line.scope)
+        guard = operands.value(instruction.guard, types.pred) if instruction.guard else None
+        reads = {name: self._places(symbols) for name, symbols in line.reads.items() if symbols}
+        if flow == "call":
+            reads.pop("arguments", None)
+            step = Step(instruction, variant, flow, guard, reads=reads)
+            self._code.calls[address] = CallSite(self._code, step, operands, self._depth, address + 1)
+            return step
+        given = dict(zip(variant.slots, instruction.operands, strict=True))
+        targets = [self._target(operands, given["target"])] if "target" in given else []
+        if "targets" in given:
+            names = self._tables.get(id(operands.symbol(given["targets"]).declaration))
+            if not names:
+                raise BuildError(f"{given['targets']} must label a .branchtargets list.")
+            targets = [self._target(operands, name) for name in names]
+        compute = meaning(variant) if flow not in ("branch", "return", "exit") else None
+        slots = {name: slot for name, slot in sources_of(variant).items() if name not in ("target", "targets")}
+        sources = {name: operands.reader(slot, given[name]) for name, slot in slots.items()}
+        write = next((operands.writer(slot, given[name]) for name, slot in variant.results.items()), None)
+        writes, temporaries = self._places(line.writes), self._places(filter(self._registers.is_temporary, line.writes))
+        return Step(instruction, variant, flow, guard, sources, compute, write, reads, writes, targets, temporaries)
 
-            def write_each(batch: Batch, values: list[Array]) -> None:
-                for write, value in zip(parts, values, strict=True):
-                    write(batch, value)
-
-            return write_each
-        if unwrap(operand) == SINK:
-            return lambda batch, value: None
-        index = self._register(_symbol(unwrap(operand), scope))
-        dtype = self.register_types[index]
-
-        def write(batch: Batch, value: Array) -> None:
-            # A wider register gets a signed value sign-extended, and any other zero-extended.
-            bits = (value if value.dtype.kind == "i" else unsigned(value)).astype(dtype, copy=False)
-            active = batch.active
-            batch.registers[index] = bits if active is None else np.where(active, bits, batch.registers[index])
-
-        return write
-
-
-def _symbol(operand: nodes.Operand, scope: Scope) -> Symbol:
-    symbol = scope.find(str(operand))
-    assert symbol, "the table's check has seen every name"
-    return symbol
-
-
-def _constant(constant: int | nodes.Float, type_: types.Type) -> Reader:
-    dtype, storage = numpy_type(type_), numpy_type(types.raw(type_))
-    if isinstance(constant, int):
-        bits = int(constant != 0) if type_ is types.pred else constant % (1 << type_.bits)
-    else:
-        value = np.array(constant.bits, f"u{constant.width // 8}").view(f"f{constant.width // 8}")
-        with np.errstate(over="ignore"):
-            bits = int(
-                value.astype(f"f{max(2, storage.itemsize)}").view(f"u{max(2, storage.itemsize)}").astype(storage)
-            )
-    if dtype == storage:
-        return lambda batch: batch.constant(bits, storage)
-    return lambda batch: batch.constant(bits, storage).view(dtype)
-
-
-def _special(name: str) -> Reader:
-    register, _, component = name.partition(".")
-    axis = "xyz".find(component)
-    readers: dict[str, Reader] = {
-        "%tid": lambda batch: batch.coordinates("%tid")[axis],
-        "%ctaid": lambda batch: batch.coordinates("%ctaid")[axis],
-        "%ntid": lambda batch: batch.launch.block[axis],
-        "%nctaid": lambda batch: batch.launch.grid[axis],
-        "%laneid": lambda batch: batch.thread_of % WARP_SIZE,
-        "%warpid": lambda batch: batch.thread_of // WARP_SIZE,
-        "WARP_SZ": lambda batch: WARP_SIZE,
-    }
-    if register not in readers:
-        raise UnsupportedError(f"The simulator has no value for {name}; it has {', '.join(readers)}.")
-    return readers[register]
+    def _places(self, symbols: Iterable[Symbol]) -> dict[int, str]:
+        return {self._registers.place(symbol): symbol.name for symbol in symbols}

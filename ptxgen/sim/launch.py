@@ -1,44 +1,85 @@
 """Running a grid, a batch of blocks at a time."""
 
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
+from attrs import evolve
 
+from ptxgen.errors import KernelFault
 from ptxgen.isa.targets import Dim3
 from ptxgen.sim.batch import Batch, Launch, Observer
-from ptxgen.sim.decode import Code
+from ptxgen.sim.code import Code
+from ptxgen.sim.memory import Memory
+from ptxgen.sim.sanitizer import Sanitizer
 from ptxgen.sim.scheduler import Scheduler
-from ptxgen.sim.storage import GlobalMemory
+from ptxgen.sim.spaces import Region
 
-DEFAULT_MAX_STEPS = 2_000_000
+DEFAULT_MAX_STEPS = 1_000_000
 """Instructions that one batch may run before it is taken for an endless loop."""
 
 _BATCH_LANES = 1 << 15
 _BATCH_BYTES = 128 << 20
+_RESIDENT_LANES = 1 << 19
+"""Blocks may wait for later ones, up to more threads than any GPU holds at once."""
 
 
-def run_grid(
+def plan(
     code: Code,
-    memory: GlobalMemory,
     grid: Dim3,
     block: Dim3,
+    cluster: Dim3,
     dynamic_shared: int,
     arguments: Sequence[bytes],
-    observers: Sequence[Observer] = (),
-    max_steps: int = DEFAULT_MAX_STEPS,
-) -> None:
-    params = np.zeros(code.param_bytes, np.uint8)
-    for offset, argument in zip(code.param_offsets, arguments, strict=True):
-        params[offset : offset + len(argument)] = np.frombuffer(argument, np.uint8)
-    launch = Launch(grid, block, params, code.static_shared + dynamic_shared, memory, observers)
+    observers: Sequence[Observer],
+) -> Launch:
+    params = Region.fresh("param", "the kernel's parameters", code.image.param_bytes).define(0)
+    for offset, argument in zip(code.image.param_offsets, arguments, strict=True):
+        params.data[offset : offset + len(argument)] = np.frombuffer(argument, np.uint8)
+    return Launch(grid, block, cluster, dynamic_shared, params, code.image, code.heap, observers, sys.stdout.write)
 
-    block_bytes = launch.lanes_per_block * sum(dtype.itemsize for dtype in code.register_types) + launch.shared_bytes
-    per_batch = max(1, min(_BATCH_LANES // launch.lanes_per_block, _BATCH_BYTES // max(1, block_bytes)))
-    blocks = range(math.prod(grid))
+
+def run(code: Code, launch: Launch, max_steps: int, *, sanitize: bool) -> None:
+    sanitizer = Sanitizer(code, launch) if sanitize else None
+    try:
+        _run(code, launch, max_steps, sanitizer)
+    except KernelFault:
+        if not (sanitizer and sanitizer.suspects):
+            raise
+    if sanitizer and sanitizer.suspects:
+        _run(code, evolve(launch, observers=(), output=len), max_steps, sanitizer.rewind())
+
+
+def _run(code: Code, launch: Launch, max_steps: int, sanitizer: Sanitizer | None) -> None:
+    lane_bytes = sum(dtype.itemsize for dtype in code.register_types) + sum(n for _, n in code.image.locals.values())
+    block_bytes = launch.lanes_per_block * lane_bytes + launch.shared_end
+    fitting = min(_BATCH_LANES // launch.lanes_per_block, _BATCH_BYTES // max(1, block_bytes))
+    per_batch = max(1, fitting // launch.cluster_size) * launch.cluster_size
+    blocks = range(math.prod(launch.grid))
+    stuck: list[Scheduler] = []
     with np.errstate(all="ignore"):  # Overflow and NaN are results like any other, and idle lanes hold garbage.
         for first in blocks[::per_batch]:
-            batch = Batch(launch, blocks[first : first + per_batch], code.register_types)
-            for observer in observers:
-                observer.start(batch)
-            Scheduler(code, batch, max_steps).run()
+            batch = Batch(launch, blocks[first : first + per_batch])
+            batch.add_registers(code.register_types)
+            watcher = sanitizer.watch(batch) if sanitizer else None
+            if not watcher:
+                batch.memory = Memory(batch)
+            stuck = _run_while_any_can([Scheduler(code, batch, max_steps, watcher), *stuck])
+            if sum(scheduler.batch.size for scheduler in stuck) >= _RESIDENT_LANES:
+                break
+    if stuck:
+        raise stuck[-1].endless()
+
+
+def _run_while_any_can(schedulers: list[Scheduler]) -> list[Scheduler]:
+    """Gives those that are stuck."""
+    changes = None
+    while schedulers and changes != (changes := [scheduler.batch.changes for scheduler in schedulers]):
+        running, schedulers = schedulers, []
+        for scheduler in running:
+            if scheduler.run():
+                scheduler.batch.close()
+            else:
+                schedulers.append(scheduler)
+    return schedulers

@@ -1,22 +1,30 @@
 """Counting what each line of PTX does. These are counts, not times."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from attrs import define
 
+from ptxgen.errors import Location
 from ptxgen.isa.targets import WARP_SIZE
-from ptxgen.sim.batch import Access, Batch, Observer
+from ptxgen.sim.batch import Batch, Observer
+from ptxgen.sim.memory import Place
 from ptxgen.sim.storage import Array
 
 _BANKS = 32
 _BANK_BYTES = 4
 _SECTOR_BYTES = 32
+_OWN_PATH = ("cp.async.bulk", "cp.reduce", "cp.async.mbarrier", "mbarrier", "wgmma", "wmma", "st.bulk", "cluster")
+"""These do not reach shared memory a lane at a time."""
 
 
 @define
 class LineCounts:
     spelling: str
+    origin: Location | None
     warps: int = 0
     """How often a warp ran the line."""
+    threads: int = 0
     bank_conflicts: int = 0
     """Passes through shared memory beyond the fewest possible."""
     bytes_used: int = 0
@@ -25,27 +33,31 @@ class LineCounts:
 
 
 class Profiler(Observer):
-    def __init__(self) -> None:
+    def __init__(self, origins: Mapping[int, Location]) -> None:
         self.lines: dict[int, LineCounts] = {}
+        self._origins = origins
 
     def _counts(self, batch: Batch) -> LineCounts:
-        return self.lines.setdefault(batch.instruction.line, LineCounts(batch.instruction.spelling))
+        line, spelling = batch.step.instruction.line, batch.step.instruction.spelling
+        return self.lines.setdefault(line, LineCounts(spelling, self._origins.get(line)))
 
-    def instruction(self, batch: Batch) -> None:
-        if warps := int(batch.active_mask().reshape(-1, WARP_SIZE).any(axis=1).sum()):
-            self._counts(batch).warps += warps
+    def step(self, batch: Batch) -> None:
+        if batch.step.instruction.line:
+            counts, active = self._counts(batch), batch.active_mask()
+            counts.warps += int(np.count_nonzero(np.packbits(active).view(np.uint32)))
+            counts.threads += int(np.count_nonzero(active))
 
-    def access(self, batch: Batch, access: Access) -> None:
-        counts = self._counts(batch)
-        if access.space == "global":
-            warps = access.lanes // WARP_SIZE
-            counts.bytes_used += access.size * len(_distinct(warps, access.addresses)[0])
-            counts.bytes_moved += _SECTOR_BYTES * len(_distinct(warps, access.addresses // _SECTOR_BYTES)[0])
-        elif access.space == "shared" and access.kind != "land":
+    def access(self, batch: Batch, place: Place) -> None:
+        counts, starts = self._counts(batch), place.index * place.size
+        if place.region.space == "global":
+            warps = place.lanes // WARP_SIZE
+            counts.bytes_used += place.size * len(_distinct(warps, starts)[0])
+            counts.bytes_moved += _SECTOR_BYTES * len(_distinct(warps, starts // _SECTOR_BYTES)[0])
+        elif place.region.space == "shared" and not batch.step.variant.name.startswith(_OWN_PATH):
             # One pass serves as many lanes as fill the banks; a wide access takes a run of banks as one.
-            width = max(access.size, _BANK_BYTES)
+            width = max(place.size, _BANK_BYTES)
             slots = _BANKS * _BANK_BYTES // width
-            passes, units = _distinct(access.lanes // slots, access.addresses // width)
+            passes, units = _distinct(place.lanes // slots, starts // width)
             depth = np.bincount(passes * slots + units % slots, minlength=batch.size).reshape(-1, slots).max(axis=1)
             counts.bank_conflicts += int(np.maximum(depth - 1, 0).sum())
 

@@ -1,147 +1,192 @@
 """Deciding which lanes run next.
 
-Lanes at the same instruction form a group. The group with the lowest address runs, which brings diverged lanes back
-together. At a barrier or a warp-wide instruction, lanes are parked until those that they wait for have arrived.
+Lanes at the same step form a group. The group with the lowest address runs, which brings diverged lanes back together.
+Lanes are parked at a step that makes them wait for others, and put to sleep where they spin.
 """
 
 import numpy as np
 
 from ptxgen.errors import KernelFault
-from ptxgen.isa.targets import WARP_SIZE
-from ptxgen.sim.batch import Batch, LaneFault
-from ptxgen.sim.decode import Code, Step
+from ptxgen.sim.batch import Batch
+from ptxgen.sim.calls import Link
+from ptxgen.sim.code import Code
+from ptxgen.sim.faults import LaneFault
+from ptxgen.sim.sanitizer import BatchSanitizer
+from ptxgen.sim.step import WAITING, Step
 from ptxgen.sim.storage import Array, Mask
+from ptxgen.sim.waiting import Groups, Waiting, join
 
-_FAIR_SHARE = 256
-"""After this many backward branches every group gets a turn, so that a spinning lane cannot starve the others."""
-
-_BARRIERS = 16
-_LANE_BITS = np.uint32(1) << np.arange(WARP_SIZE, dtype=np.uint32)
+_FAIR_SHARE = 1024
+"""After this many backward branches a group sleeps, even if it does not look as if it spins."""
 
 
 class Scheduler:
-    def __init__(self, code: Code, batch: Batch, max_steps: int) -> None:
-        self._code = code
-        self._batch = batch
-        self._max_steps = max_steps
-        self._steps = 0
-        self._loops = 0
-        self._runnable: dict[int, Mask] = {0: batch.live}
-        self._parked: dict[int, Mask] = {}
+    def __init__(self, code: Code, batch: Batch, max_steps: int, sanitizer: BatchSanitizer | None) -> None:
+        self.batch, self._code, self._max_steps, self._sanitizer = batch, code, max_steps, sanitizer
+        self._runnable: Groups = {code.start: batch.live}
+        self._sleeping: Groups = {}
+        self._waiting = Waiting(code, batch)
+        self._callers: dict[int, dict[Link, Mask]] = {}
+        self._loops = self._changes = 0
+        self._before: tuple[int, Groups, list[Array]] | None = None
 
-    def run(self) -> None:
-        batch = self._batch
+    def run(self) -> bool:
+        """To the end, or until every thread waits for what only another batch could do: then it returns False."""
+        self._before = None
         try:
-            while self._runnable or self._parked:
-                if not self._runnable:
-                    self._release(or_fail=True)
-                elif self._loops < _FAIR_SHARE:
-                    self._advance(min(self._runnable))
-                else:
-                    self._loops = 0
-                    self._release(or_fail=False)
-                    for address in sorted(self._runnable, reverse=True):
-                        self._advance(address)
+            while self._runnable or self._release() or self._wake():
+                self._advance(min(self._runnable))
+            if self._waiting.parked and not self._sleeping:
+                self._waiting.fail()
         except LaneFault as fault:
-            who = batch.describe(fault.lane)
-            raise KernelFault(f"{who.capitalize()} {fault}", self._code.program.quote(batch.instruction)) from None
+            raise self._located(fault) from None
+        return not self._sleeping
+
+    def _located(self, fault: LaneFault) -> KernelFault:
+        where = self._code.program.quote(fault.instruction or self.batch.step.instruction)
+        return KernelFault(f"{self.batch.describe(fault.lane).capitalize()} {fault}", where)
+
+    def endless(self) -> KernelFault:
+        """For when `run` has returned False, and no other batch can help."""
+        address, lanes = min(self._sleeping.items(), key=lambda group: group[0])
+        others = {self._code.steps[at].instruction.line for at in (*self._sleeping, *self._waiting.parked)}
+        what = (
+            "is in a loop that can never end: a deadlock, since nothing that it waits for changes.\n"
+            f"The threads that have not finished are at PTX lines {', '.join(map(str, sorted(others)))}."
+        )
+        return self._located(LaneFault(lanes.argmax(), what, self._code.steps[address].instruction))
 
     def _advance(self, address: int) -> None:
         """Run one group until it branches, waits or meets another."""
-        batch, steps, runnable = self._batch, self._code.steps, self._runnable
+        batch, steps, runnable = self.batch, self._code.steps, self._runnable
         lanes = runnable.pop(address)
-        unguarded = None if lanes.all() else lanes
-        converged = not runnable and not self._parked
+        alone = not (runnable or self._sleeping or self._waiting.parked)
+        group = None if alone and lanes.all() else lanes
+        together = dict.fromkeys(WAITING, True) if alone else {}
         while address not in runnable:
-            step = steps[address]
-            active = lanes & step.guard(batch) if step.guard else lanes
-            if step.flow == "next" or (step.flow == "warp" and converged and not step.guard):
-                if not step.guard or active.any():
-                    self._execute(step, active if step.guard else unguarded)
+            batch.step = step = steps[address]
+            active, everyone = group, True
+            if step.guard:
+                if self._sanitizer:
+                    self._sanitizer.twins.check_guard(step, lanes)
+                chosen = lanes & step.guard(batch)
+                if not (count := np.count_nonzero(chosen)):
+                    address += 1
+                    continue
+                if not (everyone := bool(count == np.count_nonzero(lanes))):
+                    active = chosen
+            if step.flow in WAITING:
+                if everyone and step.flow not in together:
+                    together[step.flow] = self._waiting.is_whole(step.flow, lanes)
+                passes = everyone and together[step.flow] and self._waiting.pass_at_once(step)
+            else:
+                passes = step.flow == "next"
+            if passes:
+                self._execute(step, active, None if alone and everyone else active)
                 address += 1
                 continue
-            if step.guard:
-                _join(runnable, address + 1, lanes & ~active)
-            if step.flow in ("warp", "barrier"):
-                _join(self._parked, address, active)
-                return
-            self._execute(step, active)
-            if step.flow == "exit":
-                batch.live = batch.live & ~active
-            else:
-                self._loops += step.destination <= address
-                _join(runnable, step.destination, active)
+            if not everyone:
+                join(runnable, address + 1, lanes & ~chosen)
+            self._leave(address, step, lanes if active is None else active)
             return
-        _join(runnable, address, lanes)
+        join(runnable, address, lanes)
 
-    def _execute(self, step: Step, active: Mask | None) -> None:
-        batch = self._batch
-        batch.instruction, batch.active = step.instruction, active
-        self._steps += 1
-        if self._steps > self._max_steps:
-            raise LaneFault(
-                batch.live.argmax(),
-                f"is still running after {self._max_steps:,} instructions.\n"
-                "If the loop is not endless, raise the limit: --max-steps, or max_steps of the simulator.",
-            )
-        for observer in batch.launch.observers:
-            observer.instruction(batch)
-        if step.run:
+    def _leave(self, address: int, step: Step, lanes: Mask) -> None:
+        """Run a step after which the lanes do not simply go on to the next."""
+        batch = self.batch
+        if step.flow in WAITING:
+            if self._sanitizer:
+                self._sanitizer.divergence.parks(address, lanes)
+            join(self._waiting.parked, address, lanes)
+            return
+        self._execute(step, lanes, lanes)
+        if step.flow == "exit":
+            if self._sanitizer:
+                self._sanitizer.divergence.exits(self._waiting.parked, lanes)
+            batch.live = batch.live & ~lanes
+            batch.changes += 1
+        elif step.flow == "call":
+            self._call(address, lanes)
+        elif step.flow == "return":
+            self._return(self._code.frame_start(address), lanes)
+        elif not step.sources:
+            self._jump(address, step.targets[0], lanes)
+        else:
+            index = step.sources["index"](batch)
+            for number in np.unique(index[lanes]).tolist():
+                chosen = lanes & (index == number)
+                if number >= len(step.targets):
+                    raise LaneFault(chosen.argmax(), f"jumps to entry {number} of a list of {len(step.targets)}.")
+                self._jump(address, step.targets[number], chosen)
+
+    def _jump(self, address: int, target: int, lanes: Mask) -> None:
+        batch, sleeps = self.batch, False
+        if target <= address:
+            self._loops += 1
+            sleeps = (batch.polled and batch.changes == self._changes) or self._loops % _FAIR_SHARE == 0
+            batch.polled, self._changes = False, batch.changes
+        join(self._sleeping if sleeps else self._runnable, target, lanes)
+
+    def _call(self, address: int, lanes: Mask) -> None:
+        for link, callers in self._code.calls[address].split(self.batch, lanes):
+            self.batch.add_registers(self._code.register_types)
+            self._apply(link.enter, callers, callers)
+            if link.start is not None:
+                links = self._callers.setdefault(link.start, {})
+                links[link] = links[link] | callers if link in links else callers
+            join(self._runnable, link.resume if link.start is None else link.start, callers)
+
+    def _return(self, start: int, lanes: Mask) -> None:
+        links = self._callers[start]
+        for link, callers in links.items():
+            if (returning := callers & lanes).any():
+                assert link.leave
+                self._apply(link.leave, returning, returning)
+                links[link] = callers & ~lanes
+                join(self._runnable, link.resume, returning)
+
+    def _apply(self, step: Step, active: Mask | None, writes: Mask | None) -> None:
+        batch = self.batch
+        batch.step, batch.active, batch.writes = step, active, writes
+        if self._sanitizer:
+            self._sanitizer.run(step)
+        else:
             step.run(batch)
 
-    def _release(self, *, or_fail: bool) -> None:
+    def _execute(self, step: Step, active: Mask | None, writes: Mask | None) -> None:
+        batch = self.batch
+        batch.steps += 1
+        if batch.steps > self._max_steps:
+            raise LaneFault(
+                0 if active is None else active.argmax(),
+                f"is still running after {self._max_steps:,} instructions.\n"
+                "If the loop is not endless, raise the step limit: --max-steps, or max_steps of the simulator.",
+            )
+        self._apply(step, active, writes)
+        for observer in batch.launch.observers:
+            observer.step(batch)
+
+    def _release(self) -> bool:
         """Let go the parked lanes whose partners have all arrived, or exited."""
-        batch, steps = self._batch, self._code.steps
-        arrived = self._barrier_arrivals()
-        ready = {
-            address: lanes & (self._warp_is_here(address) if steps[address].flow == "warp" else arrived)
-            for address, lanes in self._parked.items()
-        }
-        if or_fail and not any(lanes.any() for lanes in ready.values()):
-            address, lanes = min(self._parked.items(), key=lambda item: item[0])
-            batch.instruction = steps[address].instruction
-            lines = ", ".join(str(steps[other].instruction.line) for other in sorted(self._parked))
-            raise LaneFault(lanes.argmax(), f"waits for threads that never arrive: a deadlock at PTX lines {lines}.")
-        for address, lanes in ready.items():
-            if lanes.any():
-                _join(self._parked, address, self._parked.pop(address) & ~lanes)
-                self._execute(steps[address], None if lanes.all() else lanes)
-                if steps[address].flow == "barrier":
-                    for observer in batch.launch.observers:
-                        observer.barrier(batch)
-                _join(self._runnable, address + 1, lanes)
+        for step, groups, lanes in self._waiting.take_ready():
+            if self._sanitizer:
+                self._sanitizer.divergence.meets(groups)
+            self._execute(step, None if lanes.all() else lanes, lanes)
+            for address, part in groups.items():
+                join(self._runnable, address + 1, part)
+        return bool(self._runnable)
 
-    def _warp_is_here(self, address: int) -> Mask:
-        missing = (self._batch.live & ~self._parked[address]).reshape(-1, WARP_SIZE)
-        awaited: Array = np.repeat(missing @ _LANE_BITS, WARP_SIZE)
-        if members := self._code.steps[address].sources.get("members"):
-            awaited &= members(self._batch)
-        return np.equal(awaited, 0)
-
-    def _barrier_arrivals(self) -> Mask:
-        """The lanes whose barrier is complete. Warps may reach one barrier through different instructions."""
-        batch = self._batch
-        waiting = np.zeros(batch.size, np.bool_)
-        barrier, expected = np.zeros(batch.size, np.int64), np.zeros(batch.size, np.int64)
-        for address, lanes in self._parked.items():
-            step = self._code.steps[address]
-            if step.flow == "barrier":
-                waiting |= lanes
-                barrier[lanes] = step.sources["barrier"](batch)[lanes] % _BARRIERS
-                if threads := step.sources.get("threads"):
-                    expected[lanes] = threads(batch)[lanes]
-        live = batch.live.reshape(-1, WARP_SIZE)
-        running = np.repeat(live.any(axis=1), WARP_SIZE)
-        # A barrier counts warps, each as 32 threads, once all their live lanes wait.
-        here = running & np.repeat((waiting.reshape(live.shape) == live).all(axis=1), WARP_SIZE)
-        warp_barrier = np.repeat(barrier.reshape(live.shape).max(axis=1), WARP_SIZE)
-        slot = batch.block_of * _BARRIERS + warp_barrier
-        counts = np.bincount(slot[here], minlength=len(batch.blocks) * _BARRIERS)
-        everyone = np.bincount(batch.block_of[running], minlength=len(batch.blocks))
-        complete: Mask = counts[slot] >= np.where(expected > 0, expected, everyone[batch.block_of])
-        return here & complete
-
-
-def _join(groups: dict[int, Mask], address: int, lanes: Mask) -> None:
-    if lanes.any():
-        groups[address] = groups[address] | lanes if address in groups else lanes
+    def _wake(self) -> bool:
+        """Unless a whole turn of the sleepers has changed nothing."""
+        batch, before = self.batch, self._before
+        groups = self._sleeping | {-address: lanes for address, lanes in self._waiting.parked.items()}
+        self._before = batch.changes, groups, list(batch.registers)
+        if before and before[0] == batch.changes and before[1].keys() == groups.keys():
+            pairs = [
+                *((before[1][at], lanes) for at, lanes in groups.items()),
+                *zip(before[2], batch.registers, strict=False),
+            ]
+            if all(old is new or np.array_equal(old, new) for old, new in pairs):
+                return False
+        self._runnable, self._sleeping = self._sleeping, {}
+        return bool(self._runnable)

@@ -1,7 +1,5 @@
-"""How the simulator holds PTX types, and global memory."""
+"""How the simulator holds PTX's types in NumPy arrays."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes
@@ -23,8 +21,9 @@ _DTYPES: dict[types.Type, Any] = {
     types.f32: np.float32,
     types.tf32: np.float32,
     types.f64: np.float64,
-    types.b128: np.complex128,  # Only its size matters.
+    types.b128: "V16",
 }
+_UNITS = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, 32, 128)}
 
 
 def numpy_type(type_: types.Type) -> np.dtype[Any]:
@@ -34,7 +33,7 @@ def numpy_type(type_: types.Type) -> np.dtype[Any]:
 
 def unsigned(array: Array) -> Array:
     """The same bits."""
-    return array if array.dtype.kind in "ubc" else array.view(f"u{array.itemsize}")
+    return array if array.dtype.kind == "b" else array.view(_UNITS[array.itemsize])
 
 
 def uniform(array: Array) -> Array:
@@ -42,39 +41,16 @@ def uniform(array: Array) -> Array:
     return array[:1] if array.strides == (0,) else array
 
 
-def rows_of(data: Array, size: int) -> Array:
+def units_of(data: Array, size: int) -> Array:
     """Bytes as elements of `size` bytes, so that one index moves a whole access."""
-    return data[: len(data) // size * size].view(f"V{size}")
+    return data.reshape(-1).view(_UNITS[size])
 
 
-class GlobalMemory:
-    """Allocations lie far apart and addresses are never reused, so a stray or stale address hits nothing."""
+def bytes_of(values: Array) -> Array:
+    """A row of bytes for each entry of the first axis."""
+    return np.ascontiguousarray(values).view(np.uint8).reshape(len(values), -1)
 
-    _WINDOW_BITS = 40
 
-    def __init__(self) -> None:
-        self._allocations: dict[int, Array] = {}
-        self._windows = itertools.count(1)
-
-    def allocate(self, size: int) -> int:
-        window = next(self._windows)
-        self._allocations[window] = np.full(size, POISON, np.uint8)
-        return window << self._WINDOW_BITS
-
-    def free(self, address: int) -> None:
-        del self._allocations[address >> self._WINDOW_BITS]
-
-    def bytes_at(self, address: int) -> Array:
-        """The allocation that starts at `address`."""
-        return self._allocations[address >> self._WINDOW_BITS]
-
-    def split(self, addresses: Array) -> Iterator[tuple[Array | slice, Array | None, Array]]:
-        """For each allocation among `addresses`: which of them, its bytes (None if there is none) and their offsets."""
-        windows = addresses >> np.uint64(self._WINDOW_BITS)
-        offsets = (addresses & np.uint64((1 << self._WINDOW_BITS) - 1)).view(np.int64)
-        if len(windows) and (windows == windows[0]).all():
-            yield slice(None), self._allocations.get(int(windows[0])), offsets
-        else:
-            for window in np.unique(windows):
-                which = np.flatnonzero(windows == window)
-                yield which, self._allocations.get(int(window)), offsets[which]
+def filled(byte: int, dtype: np.dtype[Any], count: int) -> Array:
+    one = np.array([byte != 0]) if dtype == np.bool_ else np.full(dtype.itemsize, byte, np.uint8).view(dtype)
+    return np.broadcast_to(one, count)

@@ -25,6 +25,12 @@ from ptxgen.runtime.case import Buffer, Case
         "nvcc_to_fp4_sm120a",
         "nvcc_to_fp8_sm80",
         "nvcc_transpose_sm80",
+        "nvcc_calls_sm90",
+        "nvcc_pair_absmax_sm90",
+        "triton_attention_sm120",
+        "triton_bf16_gemm_sm90",
+        "triton_fp16_gemm_sm80",
+        "triton_fp8e4nv_gemm_sm89",
     ],
 )
 def test_a_reference_case_gives_numpys_answer(name):

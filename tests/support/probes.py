@@ -23,6 +23,7 @@ _HEAD = """.version {version}
 .visible .entry probe(.param .align 16 .b8 blob[16]) .maxnreg 255 {{
 .reg .pred %pred_<4>; .reg .b8 %b8_<8>; .reg .b16 %b16_<8>; .reg .b32 %b32_<128>; .reg .b64 %b64_<8>; {wide}
 .shared .align 16 .b8 tile[16]; .local .align 16 .b8 stack[16]; .param .align 16 .b8 argument[16];
+start: places: .branchtargets start;
 """
 FIRST_LINE = _HEAD.count("\n") + 1
 
@@ -48,6 +49,8 @@ def operand(slot, number=0):
 def operands(variant):
     if variant.name == "call":
         return ["nothing"]
+    if variant.name == "brx.idx":
+        return ["%b32_0", "places"]
     texts = [operand(slot) for slot in variant.slots.values()]
     if variant.name == "st" or "param::func" in variant.qualifiers:
         return [text.replace("blob", "argument") for text in texts]

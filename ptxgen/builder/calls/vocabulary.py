@@ -10,7 +10,7 @@ from ptxgen.isa.table import instructions
 
 # These have methods written by hand, or in the last line none.
 _WITHOUT = re.compile(
-    r"(bra|call|ret|mov|selp|cvta|isspacep|mapa|getctarank"
+    r"(bra|brx|call|ret|mov|selp|cvta|isspacep|mapa|getctarank"
     r"|tcgen05|wmma|alloca|stacksave|stackrestore|bar\.cta|barrier\.cta)(\.|$)"
 )
 

@@ -8,6 +8,7 @@ FAMILIES = (
         "Branches",
         "Jump, return or end the thread. `.uni` promises that the whole warp goes one way.",
         Form("bra [.uni]", "target:label"),
+        Form("brx.idx [.uni]", "index:u32, targets:label"),
         Form("ret [.uni]"),
         Form("exit"),
     ),

@@ -5,7 +5,6 @@ import re
 UNCOVERED = {
     "Textures and surfaces": r"(tex|tld4|txq|istypep|suld|sust|sured|suq)(\.|$)",
     "Video instructions": r"v(add|sub|absdiff|min|max|shl|shr|mad|set|avrg)[24]?\.",
-    "Indirect branches (`brx.idx`)": r"brx\.",
     "`fabric`, `spcompress`, `spdecompress` and `trace`, from PTX 9.3 on": r".*\b(fabric|sp(de)?compress|trace)\b",
     "The asynchronous forms of `multimem` and `applypriority`": r"(multimem|applypriority)\..*\basync\b",
     "Reports, overrides and allocation classes of copies, mbarriers and tensor maps, from PTX 9.3 on": (

@@ -1,84 +1,129 @@
-"""`cp.async`. The destination is poisoned when a copy is issued, and the data lands only when it is waited for."""
+"""`cp.async`. Its data lands only when it is waited for."""
+
+from collections.abc import Callable
+from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
-from attrs import frozen
 
-from ptxgen.sim.batch import Access, Batch, LaneFault
-from ptxgen.sim.semantics.base import Factory, refuse
-from ptxgen.sim.semantics.memory import load, require_aligned, shared_offsets
-from ptxgen.sim.storage import POISON, Array, rows_of
-
-
-@frozen
-class _Copy:
-    """An entry for each lane."""
-
-    lanes: Array
-    offsets: Array
-    data: Array
-    group: Array
-
-    def only(self, which: Array) -> "_Copy":
-        return _Copy(self.lanes[which], self.offsets[which], self.data[which], self.group[which])
+from ptxgen.isa.forms import Variant
+from ptxgen.sim.batch import Batch
+from ptxgen.sim.faults import LaneFault
+from ptxgen.sim.memory import Transfer, require_aligned
+from ptxgen.sim.semantics.base import Factory, by_name, space_of
+from ptxgen.sim.semantics.mbarriers import Mbarriers
+from ptxgen.sim.step import Compute
+from ptxgen.sim.storage import Array, Mask
 
 
-class _Queue:
+class _Work(Protocol):
+    @property
+    def lanes(self) -> Array: ...
+    def only(self, rows: Mask) -> Self: ...
+
+
+_Item = TypeVar("_Item", bound=_Work)
+
+
+class Queue(Generic[_Item]):
+    """Work in the background, in the groups that each lane has committed."""
+
     def __init__(self, batch: Batch) -> None:
-        self.committed = np.zeros(batch.size, np.int64)
-        self.copies: list[_Copy] = []
+        self._batch = batch
+        self._committed = np.zeros(batch.size, np.int64)
+        self._items: list[tuple[int, _Item, Array]] = []
+        self.issued = 0
+
+    def add(self, item: _Item) -> None:
+        if not self._batch.memory.is_rehearsal:
+            self.issued += 1
+            self._items.append((self.issued, item, self._committed[item.lanes]))
+
+    def commit(self) -> None:
+        self._committed += self._batch.active_mask()
+
+    def finished(self, pending: Array | int) -> list[_Item]:
+        """Take what the active lanes wait for."""
+        limit = np.where(self._batch.active_mask(), self._committed - pending, 0)
+        return self.take(lambda _, lanes, groups: groups < limit[lanes])
+
+    def take(self, is_due: Callable[[int, Array, Array], Mask]) -> list[_Item]:
+        """`is_due` takes an item's number, and the lane and group of each of its rows."""
+        items, self._items, taken = self._items, [], []
+        for number, item, groups in items:
+            due = is_due(number, item.lanes, groups)
+            some, everything = due.any(), due.all()
+            if some:
+                taken.append(item if everything else item.only(due))
+            if not everything:
+                self._items.append((number, item.only(~due), groups[~due]) if some else (number, item, groups))
+        return taken
 
 
-def _issue(batch: Batch, destinations: Array, sources: Array, sizes: Array, limit: Array | None = None) -> None:
-    size, lanes = int(sizes[0]), batch.active_lanes()
-    if limit is None:
-        wanted = batch.pick(sizes)
+class _Copies(Queue[Transfer]):
+    pass
+
+
+def _issue(
+    batch: Batch, dst: Array, src: Array, size: Array, src_size: Array | None = None, ignore_src: Array | None = None
+) -> None:
+    whole_size, lanes, sources, memory = int(size[0]), batch.active_lanes(), batch.pick(src), batch.memory
+    wanted = batch.pick(src_size if src_size is not None else size if ignore_src is None else size * ~ignore_src)
+    if wanted.max() > whole_size:
+        raise LaneFault(
+            lanes[wanted.argmax()], f"gives a source size of {wanted.max()} to a copy of {whole_size} bytes."
+        )
+    if (whole := wanted == whole_size).all():
+        rows = memory.load("global", lanes, sources, whole_size)
     else:
-        wanted = batch.pick(np.where(limit, 0, sizes) if limit.dtype == np.bool_ else limit)
-    if wanted.max() > size:
-        raise LaneFault(lanes[wanted.argmax()], f"gives a source size of {wanted.max()} to a copy of {size} bytes.")
-    sources = batch.pick(sources)
-    data = np.zeros((len(lanes), size), np.uint8)
-    whole, partial = wanted == size, (wanted > 0) & (wanted < size)
-    data[whole] = load(batch, "global", lanes[whole], sources[whole], size)
-    if partial.any():
-        require_aligned("global", lanes[partial], sources[partial], size)
-        for byte in range(size):
-            which = partial & (wanted > byte)
-            data[which, byte] = load(batch, "global", lanes[which], sources[which] + byte, 1)[:, 0]
-    offsets = shared_offsets(batch, lanes, batch.pick(destinations), size)
-    batch.notify(Access("issue", "shared", lanes, offsets, size, data))
-    rows_of(batch.shared, size)[offsets // size] = np.void(bytes([POISON] * size))
-    queue = batch.unit(_Queue)
-    queue.copies.append(_Copy(lanes, offsets, data, queue.committed[lanes]))
-
-
-def _commit(batch: Batch) -> None:
-    batch.unit(_Queue).committed += batch.active_mask()
+        rows = np.zeros((len(lanes), whole_size), np.uint8)
+        rows[whole] = memory.load("global", lanes[whole], sources[whole], whole_size)
+        if len(partial := np.flatnonzero((wanted > 0) & ~whole)):
+            require_aligned("global", lanes[partial], sources[partial], whole_size)
+            which, byte = np.nonzero(np.arange(whole_size) < wanted[partial, None])
+            which = partial[which]
+            rows[which, byte] = memory.load("global", lanes[which], sources[which] + byte.astype(np.uint64), 1)[:, 0]
+    batch.unit(_Copies).add(memory.send("shared", lanes, batch.pick(dst), rows))
 
 
 def _wait(batch: Batch, pending: Array | int) -> None:
-    queue, active = batch.unit(_Queue), batch.active_mask()
-    finished = queue.committed - pending
-    waiting = []
-    for copy in queue.copies:
-        due = active[copy.lanes] & (copy.group < finished[copy.lanes])
-        if due.any():
-            landed, size = copy if due.all() else copy.only(due), copy.data.shape[1]
-            batch.notify(Access("land", "shared", landed.lanes, landed.offsets, size, landed.data))
-            rows_of(batch.shared, size)[landed.offsets // size] = rows_of(landed.data.ravel(), size)
-        if not due.all():
-            waiting.append(copy.only(~due) if due.any() else copy)
-    queue.copies = waiting
+    for transfer in batch.unit(_Copies).finished(pending):
+        batch.memory.land(transfer)
 
 
 def _wait_all(batch: Batch) -> None:
-    _commit(batch)
+    batch.unit(_Copies).commit()
     _wait(batch, 0)
 
 
+def _arrive(variant: Variant) -> Compute:
+    space = space_of(variant, "mbarrier")
+
+    def run(batch: Batch, addresses: Array) -> None:
+        unit, queue, lanes = batch.unit(Mbarriers), batch.unit(_Copies), batch.active_lanes()
+        slots, issued = unit.find(space, lanes, batch.pick(addresses)), queue.issued
+        if "noinc" not in variant.qualifiers:
+            np.add.at(unit.state["pending"], slots, 1)
+        batch.order.release("arriving", slots, lanes)
+
+        def landing(slot: int) -> Callable[[int], None]:
+            def land(channel: int) -> None:
+                own = lanes[slots == slot]
+                for transfer in queue.take(lambda number, senders, _: np.isin(senders, own) & (number <= issued)):
+                    batch.memory.land(transfer, channel)
+                unit.state["pending"][slot] -= len(own)
+
+            return land
+
+        for slot in np.unique(slots).tolist():
+            unit.defer(slot, landing(slot))
+
+    return run
+
+
 SEMANTICS: dict[str, Factory] = {
-    "cp.async": lambda variant: refuse(variant) if "policy" in variant.sources else _issue,
-    "cp.async.commit_group": lambda _: _commit,
+    "cp.async": lambda variant: by_name(variant, _issue),
+    "cp.async.commit_group": lambda _: lambda batch: batch.unit(_Copies).commit(),
     "cp.async.wait_group": lambda _: _wait,
     "cp.async.wait_all": lambda _: _wait_all,
+    "cp.async.mbarrier.arrive": _arrive,
 }

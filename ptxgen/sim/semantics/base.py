@@ -7,12 +7,10 @@ import numpy as np
 
 from ptxgen.errors import UnsupportedError
 from ptxgen.isa.forms import Variant
-from ptxgen.isa.operands import Either, Slot, Value, Values
+from ptxgen.isa.operands import Either, Memory, Slot, Value, Values
 from ptxgen.isa.types import TYPES, Type
+from ptxgen.sim.step import Compute
 from ptxgen.sim.storage import Array, numpy_type
-
-Compute = Callable[..., Any]
-"""Takes the batch and an array for each source, typed as the table says; a vector is a list of arrays."""
 
 Factory = Callable[[Variant], Compute]
 
@@ -20,6 +18,24 @@ Factory = Callable[[Variant], Compute]
 def pure(function: Callable[..., Any]) -> Compute:
     """For an instruction whose result in each lane depends on that lane's sources alone."""
     return lambda _, *sources: function(*sources)
+
+
+def by_name(variant: Variant, function: Callable[..., Any]) -> Compute:
+    """Calls a function with the batch and each source under its name. A cache policy changes nothing."""
+    names = list(variant.sources)
+    return lambda batch, *sources: function(
+        batch, **{n: s for n, s in zip(names, sources, strict=True) if n != "policy"}
+    )
+
+
+def nothing(_: Variant) -> Compute:
+    return lambda batch, *sources: None
+
+
+def space_of(variant: Variant, operand: str) -> str:
+    slot = variant.sources[operand]
+    assert isinstance(slot, Memory)
+    return slot.space
 
 
 def types_of(variant: Variant) -> list[Type]:

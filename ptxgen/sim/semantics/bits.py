@@ -8,7 +8,8 @@ import numpy as np
 from ptxgen.isa.forms import Variant
 from ptxgen.isa.operands import Values
 from ptxgen.isa.types import raw
-from ptxgen.sim.semantics.base import Compute, Factory, pure, slot_type
+from ptxgen.sim.semantics.base import Factory, pure, slot_type
+from ptxgen.sim.step import Compute
 from ptxgen.sim.storage import Array, numpy_type, uniform, unsigned
 
 _REVERSED = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
@@ -128,7 +129,7 @@ def _move(variant: Variant) -> Compute:
         return pure(lambda a: list(np.ascontiguousarray(a).view(dtype).reshape(len(a), -1).T.copy()))
     if isinstance(source, Values):
         return pure(lambda parts: np.stack(parts, axis=1).view(dtype)[:, 0])
-    return lambda _, a: a
+    return lambda _, a: a if a.itemsize == dtype.itemsize else a.astype(dtype)
 
 
 SEMANTICS: dict[str, Factory] = {

@@ -9,7 +9,8 @@ import numpy as np
 from ptxgen.isa.forms import Variant
 from ptxgen.isa.operands import Either
 from ptxgen.sim.semantics import codec
-from ptxgen.sim.semantics.base import Compute, Factory, chosen, elements, pure, slot_type, types_of
+from ptxgen.sim.semantics.base import Factory, chosen, elements, pure, slot_type, types_of
+from ptxgen.sim.step import Compute
 from ptxgen.sim.storage import Array, numpy_type
 
 _UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}

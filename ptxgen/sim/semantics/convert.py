@@ -7,8 +7,9 @@ import numpy as np
 from ptxgen.isa.forms import Variant
 from ptxgen.isa.types import Type, bf16, f32, f64, is_integer
 from ptxgen.sim.semantics import codec, exact
-from ptxgen.sim.semantics.base import Compute, Factory, chosen, pure, refuse, types_of
+from ptxgen.sim.semantics.base import Factory, chosen, pure, types_of
 from ptxgen.sim.semantics.integers import saturated
+from ptxgen.sim.step import Compute
 from ptxgen.sim.storage import Array, numpy_type, unsigned
 
 _WHOLE = {f"{name}i": rounding for name, rounding in codec.ROUNDINGS.items()}
@@ -21,8 +22,6 @@ def _cvt(variant: Variant) -> Compute:
         return pure(lambda a: saturated(a, dtype) if "sat" in words else a.astype(dtype))
     if (to, source) == (f32, bf16) and "ftz" not in words:  # A shift, which keeps a NaN's bits.
         return pure(lambda a: (unsigned(a).astype(np.uint32) << 16).view(np.float32))
-    if "rs" in words and to.lanes == 4:
-        refuse(variant, "the manual does not say which random bits round which element")
     rounding, whole = chosen(variant, codec.ROUNDINGS, "rn"), _WHOLE.get(chosen(variant, _WHOLE))
     flushes = source is f32 and ("ftz" in words or "scaled::n1::ue8m0" in words)
 
@@ -31,8 +30,8 @@ def _cvt(variant: Variant) -> Compute:
         if is_integer(source):
             values = _as_float(given["a"], to, rounding)
         else:
-            values = np.stack([given["b"], given["a"]], axis=1).ravel() if "b" in given else given["a"]
-            values = codec.decode(values, source)
+            parts = [given["a"], given["b"]] if "b" in given else given["a"]
+            values = codec.decode(np.stack(parts[::-1], axis=1).ravel() if isinstance(parts, list) else parts, source)
         values = codec.flush(values, f32) if flushes else values
         values = whole(values) if whole else values
         if is_integer(to):
@@ -74,8 +73,9 @@ def _as_integer(values: Array, to: Type, source: Type) -> Array:
 def _stochastic(values: Array, random: Array, element: Type) -> Array:
     """The random bits are added to those that are dropped, and a carry rounds away from zero."""
     mantissa, least, _ = codec.grid(element)
-    span = 1 << (codec.grid(f32).mantissa - mantissa)
-    fraction = (np.ascontiguousarray(random).view(np.uint16).astype(np.int64) % span) / span
+    bits = 32 * len(random) // len(values)  # Of four elements, each is given a byte; the manual does not say how.
+    span = 1 << min(bits, codec.grid(f32).mantissa - mantissa)
+    fraction = (np.ascontiguousarray(random).view(f"u{bits // 8}").astype(np.int64) % span) / span
     step = np.ldexp(1.0, np.maximum(np.frexp(values)[1] - 1, least) - mantissa)
     return np.copysign(np.floor(np.abs(values) / step + fraction) * step, values)
 

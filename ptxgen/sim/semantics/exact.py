@@ -32,8 +32,13 @@ def odd_sum(a: Array, b: Array, rounding: str) -> Array:
     return to_odd(*two_sum(a.astype(np.float64, copy=False), b.astype(np.float64, copy=False)))
 
 
-def fma64(a: Array, b: Array, c: Array) -> Array:
-    """To nearest even, by Boldo and Melquiond's method, and with fractions where its steps could over- or underflow."""
+def fma(rounding: str, a: Array, b: Array, c: Array) -> Array:
+    """On f64."""
+    return _fma_to_nearest(a, b, c) if rounding == "rn" else directed("fma", rounding, a, b, c)
+
+
+def _fma_to_nearest(a: Array, b: Array, c: Array) -> Array:
+    """By Boldo and Melquiond's method, and with fractions where its steps could over- or underflow."""
     (a_high, a_low), (b_high, b_low), product = _split(a), _split(b), a * b
     error = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
     total, rest = two_sum(c, product)

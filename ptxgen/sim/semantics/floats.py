@@ -9,11 +9,12 @@ import numpy as np
 from ptxgen.isa.forms import Variant
 from ptxgen.isa.types import f32, f64
 from ptxgen.sim.semantics import codec, exact
-from ptxgen.sim.semantics.base import Compute, Factory, chosen, pure, slot_type, types_of
+from ptxgen.sim.semantics.base import Factory, chosen, pure, slot_type, types_of
+from ptxgen.sim.step import Compute
 from ptxgen.sim.storage import Array, unsigned
 
 _Operation = Callable[..., Array]
-_OUT_OF_BOUNDS = 0x7FF7
+OUT_OF_BOUNDS = 0x7FF7
 """The NaN that a tensor copy fills in with."""
 
 
@@ -33,7 +34,7 @@ def _arithmetic(choose: Callable[[Variant, str], _Operation]) -> Factory:
                 values = [codec.flush(value, result.element) for value in values]
             outcome = operation(*values)
             if "oob" in words:
-                marks = [np.ascontiguousarray(array).view(np.uint16) == _OUT_OF_BOUNDS for array in arrays[:2]]
+                marks = [np.ascontiguousarray(array).view(np.uint16) == OUT_OF_BOUNDS for array in arrays[:2]]
                 outcome = np.where(marks[0] | marks[1], 0, outcome)
             if "ftz" in words:
                 outcome = codec.flush(codec.round_to(outcome, result.element, rounding), result.element)
@@ -74,18 +75,28 @@ def _reciprocal(variant: Variant, rounding: str) -> _Operation:
 
 def _fma(variant: Variant, rounding: str) -> _Operation:
     if _is(variant, f64):
-        return exact.fma64 if rounding == "rn" else functools.partial(exact.directed, "fma", rounding)
+        return functools.partial(exact.fma, rounding)
     return lambda a, b, c: exact.odd_sum(a.astype(np.float64) * b, c, rounding)
 
 
-def _extreme(variant: Variant, _: str) -> _Operation:
+def extreme_of_two(name: str, words: tuple[str, ...] = ()) -> _Operation:
     """`min` and `max`. They ignore NaN unless told otherwise, and order -0 below +0."""
-    largest, words = variant.name == "max", variant.qualifiers
+    largest = name == "max"
 
     def pair(a: Array, b: Array) -> Any:
-        tied = unsigned(a) & unsigned(b) if largest else unsigned(a) | unsigned(b)
-        picked = np.where(a == b, tied.view(a.dtype), (np.maximum if largest else np.minimum)(a, b))
-        return picked if "NaN" in words else np.where(np.isnan(a), b, np.where(np.isnan(b), a, picked))
+        picked = (np.maximum if largest else np.minimum)(a, b)
+        if (ties := a == b).any():
+            tied = unsigned(a) & unsigned(b) if largest else unsigned(a) | unsigned(b)
+            picked = np.where(ties, tied.view(a.dtype), picked)
+        if "NaN" in words or not np.isnan(picked).any():
+            return picked
+        return np.where(np.isnan(a), b, np.where(np.isnan(b), a, picked))
+
+    return pair
+
+
+def _extreme(variant: Variant, _: str) -> _Operation:
+    pair, words = extreme_of_two(variant.name, variant.qualifiers), variant.qualifiers
 
     def extreme(*values: Array) -> Any:
         result = functools.reduce(pair, map(np.abs, values) if "abs" in words else values)

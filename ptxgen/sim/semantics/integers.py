@@ -7,7 +7,8 @@ import numpy as np
 
 from ptxgen.isa.forms import Variant
 from ptxgen.sim.batch import Batch
-from ptxgen.sim.semantics.base import Compute, Factory, elements, pure, slot_type, types_of
+from ptxgen.sim.semantics.base import Factory, elements, pure, slot_type, types_of
+from ptxgen.sim.step import Compute
 from ptxgen.sim.storage import Array, numpy_type, unsigned
 
 

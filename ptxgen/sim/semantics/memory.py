@@ -1,121 +1,168 @@
-"""Loads, stores and atomics. Every access is checked for its bounds and its alignment."""
+"""Loads, stores and addresses."""
 
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from ptxgen.ir.nodes import Variable
+from ptxgen.isa import operands
 from ptxgen.isa.forms import Variant
-from ptxgen.isa.operands import Memory, Values
-from ptxgen.isa.types import is_integer
-from ptxgen.sim.batch import SHARED_BASE, Access, Batch, LaneFault
-from ptxgen.sim.semantics.base import Compute, Factory, chosen, last_type, refuse, types_of
-from ptxgen.sim.storage import Array, rows_of
+from ptxgen.isa.operands import Values
+from ptxgen.sim.batch import Batch
+from ptxgen.sim.faults import LaneFault
+from ptxgen.sim.memory import Kind
+from ptxgen.sim.semantics.base import Factory, last_type, nothing, space_of
+from ptxgen.sim.semantics.mbarriers import in_block
+from ptxgen.sim.spaces import GENERIC, RANGES, RANK_SHIFT
+from ptxgen.sim.step import Compute
+from ptxgen.sim.storage import Array, Mask, bytes_of
 
-_REDUCTIONS = {"add": np.add, "min": np.minimum, "max": np.maximum}
-
-
-def _require(good: Array, lanes: Array, addresses: Array, space: str, size: int, why: str) -> None:
-    if not good.all():
-        first = good.argmin()
-        raise LaneFault(lanes[first], f"accesses {size} bytes at {space} address {int(addresses[first]):#x}, {why}.")
-
-
-def require_aligned(space: str, lanes: Array, addresses: Array, size: int) -> None:
-    _require(addresses & (size - 1) == 0, lanes, addresses, space, size, f"which is not a multiple of {size}")
+_STRONG = {"volatile", "relaxed", "acquire", "release"}
+_ALLOCA_BYTES = 1024
+"""For each lane: the whole of a GPU's stack, unless its host has raised that."""
 
 
-def shared_offsets(batch: Batch, lanes: Array, addresses: Array, size: int) -> Array:
-    """Where each lane's address lies in `batch.shared`."""
-    offsets, limit = addresses.astype(np.int64) - SHARED_BASE, batch.launch.shared_bytes
-    why = f"outside the block's {limit} bytes, which start at {SHARED_BASE:#x}"
-    _require((offsets >= 0) & (offsets + size <= limit), lanes, addresses, "shared", size, why)
-    require_aligned("shared", lanes, addresses, size)
-    return batch.block_of[lanes] * batch.shared_stride + offsets
+def _kind(variant: Variant) -> Kind:
+    return Kind.STRONG if _STRONG & set(variant.qualifiers) else Kind.WEAK
 
 
-def _locate(
-    batch: Batch, space: str, lanes: Array, addresses: Array, size: int, written: Array | None
-) -> Iterator[tuple[Array | slice, Array, Array]]:
-    """For each buffer that is touched: which of the lanes touch it, its rows of `size` bytes, and the row of each."""
-    parts: list[tuple[Array | slice, Array | None, Array]]
-    if space == "shared":
-        addresses = shared_offsets(batch, lanes, addresses, size)
-        parts = [(slice(None), batch.shared, addresses)]
-    else:
-        require_aligned(space, lanes, addresses, size)
-        params = [(slice(None), batch.launch.params, addresses)]
-        parts = list(params if space == "param" else batch.launch.memory.split(addresses))
-        for which, data, offsets in parts:
-            length = 0 if data is None else len(data)
-            why = "where nothing is allocated" if data is None else f"past the end of a buffer of {length} bytes"
-            _require((offsets < length) & (offsets + size <= length), lanes[which], addresses[which], space, size, why)
-    batch.notify(Access("read" if written is None else "write", space, lanes, addresses, size, written))
-    for which, data, offsets in parts:
-        assert data is not None
-        yield which, rows_of(data, size), offsets // size
+def release(batch: Batch, variant: Variant) -> None:
+    """The fence that comes with an access."""
+    words = set(variant.qualifiers)
+    if words & {"release", "acq_rel"}:
+        batch.order.fence(batch.active_lanes(), not words & {"cta", "cluster"})
 
 
-def load(batch: Batch, space: str, lanes: Array, addresses: Array, size: int) -> Array:
-    """A row of bytes for each lane."""
-    loaded = np.empty(len(lanes), f"V{size}")
-    for which, rows, index in _locate(batch, space, lanes, addresses, size, None):
-        loaded[which] = rows[index]
-    return loaded.view(np.uint8).reshape(-1, size)
+def poll(batch: Batch) -> None:
+    batch.polled = True
+    batch.order.poll(batch.active_lanes())
 
 
-def _space(variant: Variant) -> str:
-    address = variant.sources["a"]
-    assert isinstance(address, Memory)
-    if address.space not in ("global", "shared", "param") or "policy" in variant.sources:
-        refuse(variant)
-    return address.space
+def rows_of(batch: Batch, values: Array | list[Array]) -> Array:
+    """The bytes of an operand in each active lane."""
+    return bytes_of(batch.pick(np.stack(values, axis=1) if isinstance(values, list) else values))
 
 
-def ld(variant: Variant) -> Compute:
-    space, dtype, result = _space(variant), last_type(variant), variant.results["d"]
-    count = len(result.items) if isinstance(result, Values) else 1
+def columns_of(batch: Batch, rows: Array, dtype: np.dtype[Any]) -> list[Array]:
+    """The inverse of `rows_of`."""
+    return list(np.ascontiguousarray(batch.spread(rows.view(dtype)).T))
 
-    def run(batch: Batch, addresses: Array) -> Array | list[Array]:
-        data = load(batch, space, batch.active_lanes(), batch.pick(addresses), count * dtype.itemsize)
-        columns = list(np.ascontiguousarray(batch.spread(data).view(dtype).T))
+
+def _ld(variant: Variant) -> Compute:
+    space, dtype, kind, result = space_of(variant, "a"), last_type(variant), _kind(variant), variant.results["d"]
+    size = dtype.itemsize * (len(result.items) if isinstance(result, Values) else 1)
+
+    def run(batch: Batch, addresses: Array, *_: Array) -> Array | list[Array]:
+        lanes = batch.active_lanes()
+        if addresses.strides == (0,) and space in ("param", "const") and addresses[0] < RANGES["local"].start:
+            row = batch.memory.load(space, lanes[:1], addresses[:1], size)  # Every lane reads the same.
+            columns = [np.broadcast_to(value, batch.size) for value in row.view(dtype).T]
+        else:
+            columns = columns_of(batch, batch.memory.load(space, lanes, batch.pick(addresses), size, kind), dtype)
+        if kind:
+            poll(batch)
         return columns if isinstance(result, Values) else columns[0]
 
     return run
 
 
-def st(variant: Variant) -> Compute:
-    space = _space(variant)
-    if space == "param":
-        refuse(variant)
+def _st(variant: Variant) -> Compute:
+    space, kind = space_of(variant, "a"), _kind(variant)
 
-    def run(batch: Batch, addresses: Array, values: Array | list[Array]) -> None:
-        data = batch.pick(np.stack(values if isinstance(values, list) else [values], axis=1)).view(np.uint8)
-        size = data.shape[1]
-        for which, rows, index in _locate(batch, space, batch.active_lanes(), batch.pick(addresses), size, data):
-            rows[index] = rows_of(data.ravel(), size)[which]
+    def run(batch: Batch, addresses: Array, values: Array | list[Array], *_: Array) -> None:
+        if kind:
+            release(batch, variant)
+        batch.memory.store(space, batch.active_lanes(), batch.pick(addresses), rows_of(batch, values), kind)
 
     return run
 
 
-def red(variant: Variant) -> Compute:
-    space, dtype, operation = _space(variant), last_type(variant), chosen(variant, _REDUCTIONS)
-    if not operation or not is_integer(types_of(variant)[-1]):
-        refuse(variant)
-    combine = _REDUCTIONS[operation]
+def _clear(variant: Variant) -> Compute:
+    space = space_of(variant, "a")
 
-    def run(batch: Batch, addresses: Array, values: Array) -> None:
-        lanes, values = batch.active_lanes(), np.ascontiguousarray(batch.pick(values))
-        data = values.view(np.uint8).reshape(len(lanes), -1)
-        for which, rows, index in _locate(batch, space, lanes, batch.pick(addresses), dtype.itemsize, data):
-            combine.at(rows.view(dtype), index, values[which])
+    def run(batch: Batch, addresses: Array, sizes: Array, _: Array) -> None:
+        for lane in batch.active_lanes():
+            lanes, words = run_of(lane, addresses[lane], sizes[lane], 8)
+            batch.memory.store(space, lanes, words, np.zeros((len(lanes), 8), np.uint8))
 
     return run
 
 
-def cvta(variant: Variant) -> Compute:
-    if variant.qualifiers[0] != "global":
-        refuse(variant)
-    return lambda _, address: address
+def run_of(lane: Any, address: Any, size: Any, unit: int) -> tuple[Array, Array]:
+    """One lane's access of `size` bytes, as a lane and an address for each `unit` of them."""
+    if size % unit or size > 1 << 24:
+        raise LaneFault(lane, f"gives a size of {size} bytes; it must be a multiple of {unit} that fits shared memory.")
+    return np.full(int(size) // unit, lane), address + np.arange(0, int(size), unit, address.dtype)
 
 
-SEMANTICS: dict[str, Factory] = {"ld": ld, "st": st, "red": red, "cvta": cvta, "cvta.to": cvta}
+def _own_space(variant: Variant) -> str:
+    return str(operands.space_of(variant.qualifiers[0]))
+
+
+def _cvta(variant: Variant) -> Compute:
+    if _own_space(variant) == "global":
+        return lambda _, address: address
+    offset = np.uint64(-GENERIC % 2**64 if variant.name == "cvta.to" else GENERIC)
+    return lambda _, address: address + offset
+
+
+def _isspacep(variant: Variant) -> Compute:
+    space = _own_space(variant)
+    span = RANGES.get(space.partition("::")[0])
+
+    def run(batch: Batch, address: Array) -> Mask:
+        if span is None:
+            return (address >= 2 * GENERIC) | (address < GENERIC)
+        inside: Mask = (address >= GENERIC + span.start) & (address < GENERIC + span.stop)
+        return inside & (_rank(batch, address) == _rank(batch, 0)) if space == "shared" else inside
+
+    return run
+
+
+def _rank(batch: Batch, address: Any) -> Array:
+    named = address >> RANK_SHIFT & 0xF
+    return np.where(named == 0, batch.block_of % batch.launch.cluster_size, named - 1).astype(np.uint32)
+
+
+def _mapa(variant: Variant) -> Compute:
+    dtype = last_type(variant)
+    return lambda _, address, rank: in_block(address.astype(dtype), rank)
+
+
+class _Stack:
+    """The room for `alloca`. The stack pointer is the count of its bytes that are taken."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.taken = np.zeros(batch.size, np.uint64)
+        self.start = batch.launch.image.local(Variable("local", "b8", "of alloca", dims=(_ALLOCA_BYTES,)), "alloca")
+
+    def set(self, batch: Batch, taken: Array) -> None:
+        self.taken = np.where(batch.active_mask(), taken, self.taken)
+        if (full := self.taken > _ALLOCA_BYTES).any():
+            raise LaneFault(full.argmax(), f"overflows its stack of {_ALLOCA_BYTES} bytes.")
+
+
+def _alloca(variant: Variant) -> Compute:
+    def run(batch: Batch, size: Array, align: Array | None = None) -> Array:
+        stack = batch.unit(_Stack)
+        first = stack.taken + -stack.taken % np.uint64(8 if align is None else max(8, align[0]))
+        stack.set(batch, first + size)
+        return (first + stack.start).astype(size.dtype)
+
+    return run
+
+
+SEMANTICS: dict[str, Factory] = {
+    # There is one GPU, so a multicast address has one copy.
+    **dict.fromkeys(["ld", "ldu", "multimem.ld_reduce"], _ld),
+    **dict.fromkeys(["st", "multimem.st"], _st),
+    "st.bulk": _clear,
+    "discard": nothing,
+    **dict.fromkeys(["cvta", "cvta.to"], _cvta),
+    "isspacep": _isspacep,
+    "mapa": _mapa,
+    "getctarank": lambda _: _rank,
+    "alloca": _alloca,
+    "stacksave": lambda variant: lambda batch: batch.unit(_Stack).taken.astype(last_type(variant)),
+    "stackrestore": lambda _: lambda batch, taken: batch.unit(_Stack).set(batch, taken),
+}

@@ -1,0 +1,13 @@
+"""How a part of the simulator stops a kernel."""
+
+from typing import SupportsInt
+
+from ptxgen.ir.nodes import Instruction
+
+
+class LaneFault(Exception):
+    """One thread did something illegal. The scheduler adds which thread it is, and where: by default at this step."""
+
+    def __init__(self, lane: SupportsInt, what: str, instruction: Instruction | None = None) -> None:
+        super().__init__(what)
+        self.lane, self.instruction = int(lane), instruction

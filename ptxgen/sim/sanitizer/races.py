@@ -1,0 +1,216 @@
+"""Races on shared and global memory, from the marks that accesses leave."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ptxgen.ir.nodes import Instruction
+from ptxgen.ir.program import Program
+from ptxgen.isa.targets import WARP_SIZE
+from ptxgen.sim.batch import Batch
+from ptxgen.sim.faults import LaneFault
+from ptxgen.sim.memory import Kind, Place
+from ptxgen.sim.sanitizer.clocks import CHANNEL_SHIFT, KIND_SHIFT, THREAD, TIME_SHIFT, Clocks, kind_of, time_of
+from ptxgen.sim.sanitizer.doubt import Doubt
+from ptxgen.sim.spaces import Region
+from ptxgen.sim.storage import Array, Mask
+
+# Beside those of `Kind`: a read in the background, and one value written by several lanes of a warp or by several warps.
+_HELD, _BY_A_WARP, _BY_MANY = 4, 5, 6
+_IS_STRONG = np.array([Kind.WEAK < kind <= Kind.EXCHANGE for kind in range(8)])
+_READS = ("read", "read by another warp", "read by another lane")
+
+_UNDELIVERED = (
+    "reads {address}, which {other} is still copying to.\n"
+    "Wait for the copy first: commit a cp.async and wait for its group, or wait on its mbarrier.\nThe copy:"
+)
+_OVERTAKEN = "writes {address}, which {other} is still copying to.\nWait for that copy first.\nThe copy:"
+_STILL_READ = (
+    "overwrites {address} while {other} is still reading it in the background.\n"
+    "Wait for that group first, and pass a barrier.\nThe read:"
+)
+
+
+def _race(verb: str, other_verb: str, side: str) -> str:
+    return f"{verb} {{address}}, which {{other}} {other_verb}.\nThat is a race: {{way_out}}.\nThe {side}:"
+
+
+class Suspect(NamedTuple):
+    """Threads whose read a later write did not wait for, and the marks of those writes."""
+
+    threads: Array
+    writes: Array
+    instruction: Instruction
+
+
+Suspects = dict[int, list[Suspect]]
+"""By the time of the read."""
+
+
+class Shadow:
+    """Tables with a cell for each `grain` bytes of a region: the narrowest access so far."""
+
+    def __init__(self, region: Region) -> None:
+        self._bytes, self._grain = len(region.data), 16
+        self.tables: dict[str, Array] = {}
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self.tables:
+            self.tables[name] = np.zeros(self._bytes // self._grain, np.int64)
+        return self.tables[name]
+
+    def cells(self, place: Place) -> tuple[Array, Array, int]:
+        """Those of an access, the lane of each, and how many make a row."""
+        if place.size < self._grain:
+            self.tables = {name: np.repeat(table, self._grain // place.size) for name, table in self.tables.items()}
+            self._grain = place.size
+        if (each := place.size // self._grain) == 1:
+            return place.index, place.lanes, 1
+        return (place.index[:, None] * each + np.arange(each)).ravel(), np.repeat(place.lanes, each), each
+
+
+class Races:
+    """Each cell remembers its last write, and three reads: the last, one by another warp and one by another lane."""
+
+    def __init__(self, batch: Batch, clocks: Clocks, program: Program, suspects: Suspects, doubted: Suspects) -> None:
+        self._batch, self._clocks, self._program = batch, clocks, program
+        self._suspects, self._doubted = suspects, doubted
+        self.wrote_at = np.zeros(batch.size, np.int64)
+
+    def _marks(self, lanes: Array, kind: int, instruction: Instruction | None = None) -> Array:
+        time = self._clocks.timeline.tick(instruction or self._batch.step.instruction)
+        return lanes + (self._batch.first_lane + (time << TIME_SHIFT | kind << KIND_SHIFT))
+
+    def _rivals(self, place: Place, marks: Array, lanes: Array, kind: int) -> Array:
+        """The positions of the marks that an access races with."""
+        found = self._clocks.unordered(marks, lanes, in_shared=place.region.space == "shared")
+        return found[~_IS_STRONG[kind_of(marks[found])]] if _IS_STRONG[kind] else found
+
+    def _doubt(self, place: Place, rows: Array, others: Array, text: str, at: Instruction | None = None) -> Doubt:
+        launch, first_lane, instructions = (
+            self._batch.launch,
+            self._batch.first_lane,
+            self._clocks.timeline.instructions,
+        )
+        lanes, addresses, program = place.lanes[rows], place.addresses[rows], self._program
+
+        def explain(position: int) -> str:
+            own, other = first_lane + lanes[position], others[position] & THREAD
+            if own // WARP_SIZE == other // WARP_SIZE:
+                way_out = "put bar.warp.sync between the two"
+            elif own // launch.lanes_per_block == other // launch.lanes_per_block:
+                way_out = "put a barrier between the two"
+            else:
+                way_out = "order the two blocks with a fence and an atomic, or a cluster's barrier"
+            address = f"{place.region.space} address {int(addresses[position]):#x}"
+            quoted = program.quote(at or instructions[time_of(others[position])])
+            return f"{text.format(address=address, other=launch.describe(other), way_out=way_out)}\n{quoted}"
+
+        return Doubt(self._batch.step.instruction, lanes, explain)
+
+    def read(self, shadow: Shadow, place: Place, kind: int) -> list[tuple[Array, Doubt]]:
+        """The rows whose values are in doubt, with the reasons."""
+        cells, lanes, each = shadow.cells(place)
+        marks, found = self._marks(lanes, kind), []
+        if "write" in shadow.tables:
+            writes = shadow["write"].take(cells)
+            if "landing" in shadow.tables and len(early := np.flatnonzero(shadow["landing"].take(cells))):
+                found.append((early // each, writes[early], _UNDELIVERED, None))
+            if len(racing := self._rivals(place, writes, lanes, kind)):
+                kinds, in_warp = kind_of(writes[racing]), (writes[racing] ^ marks[racing]) & THREAD < WARP_SIZE
+                # A loop of compare-and-swap starts from a plain read, and does not rely on it.
+                racing = racing[(kinds != Kind.CAS) & (kinds != _BY_MANY) & ~((kinds == _BY_A_WARP) & in_warp)]
+                found.append((racing // each, writes[racing], _race("reads", "wrote", "write"), None))
+        for threads, later, instruction in self._doubted.get(self._clocks.timeline.next - 1, ()):
+            own = place.lanes + self._batch.first_lane
+            rows = np.flatnonzero(np.isin(own, threads))
+            text = _race("reads", "overwrites without waiting for that", "write")
+            found.append((rows, later[np.searchsorted(threads, own[rows])], text, instruction))
+        self._witness(shadow, cells, marks)
+        return [(rows, self._doubt(place, rows, *rest)) for rows, *rest in found if len(rows)]
+
+    @staticmethod
+    def _witness(shadow: Shadow, cells: Array, marks: Array) -> None:
+        latest = shadow[_READS[0]]
+        before = latest.take(cells)
+        latest[cells] = marks
+        kept = latest.take(cells)
+        for others in (before, marks):
+            apart = (others ^ kept) & THREAD
+            if len(displaced := np.flatnonzero((apart != 0) & (others != 0))[::-1]):
+                far = apart[displaced] >= WARP_SIZE
+                for name, chosen in zip(_READS[1:], (displaced[far], displaced[~far]), strict=True):
+                    if len(chosen):
+                        shadow[name][cells[chosen]] = others[chosen]
+
+    def write(self, shadow: Shadow, place: Place, kind: int, changes: Mask) -> None:
+        """Before memory changes. Where a row `changes` nothing, the order of the accesses does not matter."""
+        cells, lanes, each = shadow.cells(place)
+        marks, changes = self._marks(lanes, kind), np.repeat(changes, each) if each > 1 else changes
+        self.wrote_at[place.lanes] = self._clocks.timeline.next - 1
+
+        def refuse(positions: Array, others: Array, text: str) -> None:
+            if len(positions := positions[changes[positions]]):
+                raise self._doubt(place, positions // each, others[positions], text).fault()
+
+        writes = shadow["write"].take(cells)
+        for counts, marked, text in (("landing", "write", _OVERTAKEN), ("holding", "holder", _STILL_READ)):
+            if counts in shadow.tables and len(busy := np.flatnonzero(shadow[counts].take(cells))):
+                refuse(busy, shadow[marked].take(cells), text)
+        alike = self._rivals(place, writes, lanes, kind)
+        refuse(alike, writes, _race("writes", "also wrote", "other write"))
+        for name in _READS if kind != Kind.CAS else ():
+            if name in shadow.tables:
+                reads = shadow[name].take(cells)
+                racing = self._rivals(place, reads, lanes, kind)
+                racing = racing[changes[racing]]
+                refuse(racing[kind_of(reads[racing]) == _HELD], reads, _race("overwrites", "was still reading", "read"))
+                self._suspect(reads[racing], marks[racing])
+        shadow["write"][cells] = marks
+        if kind == Kind.WEAK:
+            self._mark_repeats(shadow["write"], cells, marks, alike, writes)
+
+    @staticmethod
+    def _mark_repeats(table: Array, cells: Array, marks: Array, alike: Array, before: Array) -> None:
+        """Whoever has written a value that others also write may read it back."""
+        kept = table.take(cells)
+        repeats = np.concatenate([np.flatnonzero(kept != marks), alike])
+        if len(repeats):
+            others = np.concatenate([marks[repeats[: len(repeats) - len(alike)]], before[alike]])
+            far = ((others ^ kept[repeats]) & THREAD >= WARP_SIZE) | (kind_of(others) == _BY_MANY)
+            for kind, chosen in ((_BY_A_WARP, repeats), (_BY_MANY, repeats[far])):
+                table[cells[chosen]] = kept[chosen] | kind << KIND_SHIFT
+
+    def _suspect(self, reads: Array, writes: Array) -> None:
+        times = time_of(reads)
+        for time in np.unique(times).tolist():
+            threads, first = np.unique(reads[times == time] & THREAD, return_index=True)
+            suspect = Suspect(threads, writes[times == time][first], self._batch.step.instruction)
+            self._suspects.setdefault(time, []).append(suspect)
+
+    def clash(self, shadow: Shadow, place: Place, lost: Array) -> LaneFault:
+        """Lanes of one instruction have written unlike values to one address; those of the `lost` rows are gone."""
+        cells, _, each = shadow.cells(place)
+        winners = shadow["write"][cells[lost * each]]
+        return self._doubt(
+            place, lost, winners, _race("writes", "also writes, with another value", "other write")
+        ).fault()
+
+    def start(self, shadow: Shadow, place: Place, counts: str) -> None:
+        cells, lanes, _ = shadow.cells(place)
+        np.add.at(shadow[counts], cells, 1)
+        if counts == "holding":
+            shadow["holder"][cells] = self._marks(lanes, _HELD)
+
+    def land(self, shadow: Shadow, place: Place, channel: int) -> None:
+        cells, lanes, _ = shadow.cells(place)
+        np.subtract.at(shadow["landing"], cells, 1)
+        sent, timeline = shadow["write"].take(cells), self._clocks.timeline
+        marks = self._marks(lanes, 0, timeline.instructions[time_of(sent[0])])
+        shadow["write"][cells] = marks | sent & 7 << KIND_SHIFT | channel << CHANNEL_SHIFT
+
+    def let_go(self, shadow: Shadow, place: Place) -> None:
+        cells, lanes, _ = shadow.cells(place)
+        np.subtract.at(shadow["holding"], cells, 1)
+        instruction = self._clocks.timeline.instructions[time_of(shadow["holder"][cells[0]])]
+        self._witness(shadow, cells, self._marks(lanes, _HELD, instruction))

@@ -1,0 +1,83 @@
+"""The address map. No two state spaces share an address, so an access in the wrong one hits nothing."""
+
+import itertools
+import math
+
+import numpy as np
+from attrs import define
+
+from ptxgen.errors import InputError
+from ptxgen.sim.storage import POISON, Array
+
+SHARED_BASE = 1024
+"""The first shared address. It is not 0 on recent GPUs, and a kernel must not assume that it is."""
+RANK_SHIFT = 24
+"""Above this bit a shared address holds a rank in the cluster plus one, or 0 for the block's own memory."""
+PAGE = 256
+"""Shared variables start on a page, and have an empty one between them."""
+
+VARIABLE_BITS = 20
+ALLOCATION_BITS = 40
+"""Each constant or local variable, and each global allocation, lies alone in a window of this many bits."""
+
+GENERIC = 1 << ALLOCATION_BITS
+"""Added to an address of another space than global, it gives the generic one."""
+RANGES = {
+    "shared": range(1 << 28),
+    "param": range(1 << 28, 1 << 29),
+    "const": range(1 << 29, 1 << 31),
+    "local": range(1 << 31, 1 << 39),
+    "function": range(1 << 39, GENERIC),
+}
+
+
+def space_at(generic: int) -> str:
+    return next((space for space, span in RANGES.items() if generic - GENERIC in span), "global")
+
+
+@define(eq=False)
+class Region:
+    """An allocation or a variable. Shared memory has a copy for each block and local for each lane, `stride` apart."""
+
+    space: str
+    name: str
+    size: int
+    data: Array
+    stride: int
+    undefined: Array | None = None
+    """The bits that nothing has defined, if the sanitiser is on and there may be any."""
+
+    @classmethod
+    def fresh(cls, space: str, name: str, size: int, copies: int = 1, *, tracked: bool = False) -> "Region":
+        stride = math.ceil(size / 32) * 32 if space == "local" else math.ceil(size / 128) * 128
+        try:
+            data = np.full(copies * stride, POISON, np.uint8)
+            return cls(space, name, size, data, stride, data.copy() if tracked else None)
+        except (MemoryError, ValueError):
+            raise InputError(
+                f"The simulator cannot allocate {copies * size:,} bytes; work on smaller pieces."
+            ) from None
+
+    def define(self, data: Array | int) -> "Region":
+        self.data[: self.size], self.undefined = data, None
+        return self
+
+
+class Heap:
+    """Global memory. Addresses are never reused, so a stale one hits nothing."""
+
+    def __init__(self, tracked: bool = False) -> None:
+        self.regions: dict[int, Region] = {}
+        self._tracked = tracked
+        self._windows = itertools.count(3)
+
+    def allocate(self, size: int, name: str = "a buffer") -> int:
+        window = next(self._windows)
+        self.regions[window] = Region.fresh("global", name, size, tracked=self._tracked)
+        return window << ALLOCATION_BITS
+
+    def free(self, address: int) -> None:
+        del self.regions[address >> ALLOCATION_BITS]
+
+    def at(self, address: int) -> Region:
+        return self.regions[address >> ALLOCATION_BITS]
