@@ -68,6 +68,7 @@ if TYPE_CHECKING:
     from ptxgen.runtime.device import Array, Device, Function
     from ptxgen.runtime.select import get_device
     from ptxgen.runtime.simulator import Simulator
+    from ptxgen.sim.tracer import Trace
 
 __all__ = [
     "TARGETS",
@@ -82,6 +83,7 @@ __all__ = [
     "Reg",
     "Simulator",
     "Target",
+    "Trace",
     "Var",
     "b8",
     "b16",
@@ -138,18 +140,19 @@ __all__ = [
 
 # These need NumPy, which writing a kernel does not.
 _RUNTIME = {
-    "Array": "device",
-    "Device": "device",
-    "Function": "device",
-    "Simulator": "simulator",
-    "get_device": "select",
+    "Array": "runtime.device",
+    "Device": "runtime.device",
+    "Function": "runtime.device",
+    "Simulator": "runtime.simulator",
+    "Trace": "sim.tracer",
+    "get_device": "runtime.select",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in _RUNTIME:
-            return getattr(importlib.import_module(f"ptxgen.runtime.{_RUNTIME[name]}"), name)
+            return getattr(importlib.import_module(f"ptxgen.{_RUNTIME[name]}"), name)
         if name in ("ops", "kernels"):
             return importlib.import_module(f"ptxgen.{name}")
         raise AttributeError(f"module 'ptxgen' has no attribute {name!r}")

@@ -7,6 +7,7 @@ from ptxgen.errors import NoGpuError
 @pytest.fixture(autouse=True)
 def _simulator_by_default(monkeypatch):
     monkeypatch.setenv("PTXGEN_DEVICE", "sim")
+    monkeypatch.setenv("PTXGEN_SANITIZE", "1")
 
 
 @pytest.fixture(scope="session")

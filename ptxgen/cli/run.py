@@ -1,11 +1,13 @@
 """`ptxgen run`."""
 
 import io
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ptxgen.cli.reports import print_profile, print_trace
 from ptxgen.cli.resolve import say
 from ptxgen.errors import InputError
 from ptxgen.files import write_files
@@ -13,29 +15,41 @@ from ptxgen.isa.targets import Target
 
 if TYPE_CHECKING:
     from ptxgen.runtime.device import Device
-    from ptxgen.sim.profiler import LineCounts
 
 
 def run(
     case_file: Annotated[Path, typer.Argument(metavar="CASE.json", help="The PTX, the launch and its arguments.")],
     device: Annotated[str | None, typer.Option("--device", "-d", help="cuda, cuda:N, sim or sim:TARGET.")] = None,
-    sanitize: Annotated[bool, typer.Option("--sanitize", help="Look for races on shared memory.")] = False,
+    sanitize: Annotated[
+        bool, typer.Option("--sanitize", help="Look for races, undefined values and divergent barriers.")
+    ] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Count runs, bank conflicts and sectors by line.")] = False,
+    trace: Annotated[str | None, typer.Option(metavar="%r1,%f2", help="Print each value of these registers.")] = None,
+    thread: Annotated[str, typer.Option(metavar="X,Y,Z", help="The thread to trace.")] = "0",
+    block: Annotated[str, typer.Option(metavar="X,Y,Z", help="The block of that thread.")] = "0",
     max_steps: Annotated[int | None, typer.Option(min=1, help="The simulator's limit on instructions.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save each buffer here, as argN.npy.")] = None,
 ) -> None:
     """Launch a case, and compare its buffers with what it expects."""
     from ptxgen.runtime.case import Buffer, Case
     from ptxgen.runtime.simulator import Simulator
+    from ptxgen.sim.tracer import Trace
 
+    if trace is None and (thread, block) != ("0", "0"):
+        raise InputError("--thread and --block choose what to trace; name the registers with --trace.")
+    traced = trace is not None and Trace(trace, _position("--thread", thread), _position("--block", block))
     case = Case.read(case_file)
-    options = {"sanitize": sanitize, "profile": profile, "max_steps": max_steps}
+    options = {"sanitize": sanitize, "profile": profile, "trace": traced, "max_steps": max_steps}
     chosen = _device(device, case.program.target, {name: value for name, value in options.items() if value})
-    buffers = case.run(chosen)
+    try:
+        buffers = case.run(chosen)
+    finally:
+        if isinstance(chosen, Simulator) and traced:  # It shows the way to a fault, too.
+            print_trace(chosen.last_trace)
     if output:
         write_files({output / f"arg{position}.npy": _npy(values) for position, values in buffers.items()})
     if profile and isinstance(chosen, Simulator):
-        _print_profile(chosen.last_profile)
+        print_profile(chosen.last_profile)
 
     differences = {
         position: argument.expectation.difference(buffers[position])
@@ -50,6 +64,12 @@ def run(
     raise typer.Exit(matched < len(differences))
 
 
+def _position(option: str, text: str) -> list[int]:
+    if not re.fullmatch(r"\s*\(?\d{1,10}(\s*,\s*\d{1,10}){0,2}\)?\s*", text, re.ASCII):
+        raise InputError(f"{option} takes one to three whole numbers, such as 5 or 5,0,0, not {text!r}.")
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
 def _device(name: str | None, target: Target, simulator_options: dict[str, Any]) -> "Device":
     from ptxgen.runtime.select import open_device, requested_name
     from ptxgen.runtime.simulator import Simulator
@@ -58,7 +78,7 @@ def _device(name: str | None, target: Target, simulator_options: dict[str, Any])
         return open_device(name, target)
     name = requested_name(name) or "sim"
     if name.startswith("cuda"):
-        raise InputError("--sanitize, --profile and --max-steps need the simulator; pass --device sim.")
+        raise InputError("--sanitize, --profile, --trace and --max-steps need the simulator; pass --device sim.")
     return Simulator(open_device(name, target).target, **simulator_options)
 
 
@@ -70,10 +90,3 @@ def _npy(values: Any) -> bytes:
     file = io.BytesIO()
     np.save(file, values.view(f"u{values.itemsize}") if from_ml_dtypes(values.dtype) else values)
     return file.getvalue()
-
-
-def _print_profile(lines: "dict[int, LineCounts]") -> None:
-    print(f"{'line':>6} {'warp runs':>10} {'conflicts':>10} {'bytes used':>11} {'bytes moved':>12}  instruction")
-    for line, counts in sorted(lines.items()):
-        conflicts, used, moved = (n or "" for n in (counts.bank_conflicts, counts.bytes_used, counts.bytes_moved))
-        print(f"{line:>6} {counts.warps:>10} {conflicts:>10} {used:>11} {moved:>12}  {counts.spelling}")

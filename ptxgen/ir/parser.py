@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from attrs import evolve
 
-from ptxgen.files import clean_text
+from ptxgen.errors import InputError
+from ptxgen.files import MAX_TEXT_BYTES, clean_text
 from ptxgen.ir import expressions, nodes
 from ptxgen.ir.lexer import Token, Tokens
 from ptxgen.isa.targets import Version
@@ -25,6 +26,8 @@ _Item = TypeVar("_Item")
 
 def parse(text: str, source: str = "<ptx>") -> nodes.Module:
     """`source` names the text in errors."""
+    if len(text) > MAX_TEXT_BYTES:
+        raise InputError(f"This is over the limit of {MAX_TEXT_BYTES >> 20} MiB for PTX; split it.", f"{source}:")
     return _Parser(Tokens(clean_text(text), source)).module()
 
 
@@ -109,7 +112,8 @@ class _Parser:
             first = tokens.take()
             word = first.text[1:]
             if word == "align" and ".ptr" not in attributes:
-                align = tokens.integer()
+                if (align := tokens.integer()).bit_count() != 1:
+                    raise tokens.error(f"An alignment is a power of two, not {align}.", first.line)
             elif word in ("v2", "v4", "v8"):
                 vector = int(word[1])
             elif word in DECLARABLE or word in _OPAQUE_TYPES:
@@ -131,9 +135,11 @@ class _Parser:
         if tokens.accept("<"):
             count = tokens.integer()
             tokens.expect(">")
-        dims = []
+        dims: list[int | None] = []
         while tokens.accept("["):
             dims.append(None if tokens.next.text == "]" else expressions.integer(tokens))
+            if (dims[-1] or 0) < 0 or len(dims) > MAX_NESTING:
+                raise tokens.error(f"An array has up to {MAX_NESTING} sizes, and none of them negative.")
             tokens.expect("]")
         if tokens.accept("="):
             initializer = tokens.since(self.skip_to(";"))

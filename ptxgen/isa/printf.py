@@ -31,6 +31,10 @@ class Conversion(NamedTuple):
         return f"%{self.style}{self.length}{self.letter}"
 
 
+def has_stray_percent(text: str) -> bool:
+    return "%" in _CONVERSION.sub("", text)
+
+
 def pieces(text: str) -> Iterator[str | Conversion]:
     position = 0
     for found in _CONVERSION.finditer(text):

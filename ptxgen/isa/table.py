@@ -10,6 +10,8 @@ from ptxgen.isa.rows.uncovered import is_uncovered
 
 _LONGEST_NAME = 6
 _MOST_QUALIFIERS = 24
+_ADRIFT = ("sp", "sp::ordered_metadata", "noComplete", "sync")
+"""These end a name, but ptxas takes them anywhere among its qualifiers."""
 
 
 @cache
@@ -27,9 +29,11 @@ def _readings(spelling: str) -> Iterator[tuple[str, Form, list[str]]]:
     """Each row whose name the spelling starts with, the longest names first, and the words that follow."""
     words = spelling.split(".")[:_MOST_QUALIFIERS]
     for length in range(min(len(words), _LONGEST_NAME), 0, -1):
-        name = ".".join(words[:length])
-        for _, form in instructions().get(name, ()):
-            yield name, form, words[length:]
+        start, rest = ".".join(words[:length]), words[length:]
+        moved = [(f"{start}.{word}", rest[:i] + rest[i + 1 :]) for i, word in enumerate(rest) if i and word in _ADRIFT]
+        for name, qualifiers in [*moved, (start, rest)]:
+            for _, form in instructions().get(name, ()):
+                yield name, form, qualifiers
 
 
 @lru_cache(maxsize=1 << 14)

@@ -41,7 +41,15 @@ def open_device(name: str | None, sim_target: Target) -> Device:
 
 
 _gpu = cache(Gpu)
-_simulator = cache(Simulator)
+
+
+def _simulator(target: Target) -> Simulator:
+    return _kept_simulator(
+        target, sanitize=os.environ.get("PTXGEN_SANITIZE", "").strip().lower() not in ("", "0", "false")
+    )
+
+
+_kept_simulator = cache(Simulator)
 
 
 @cache

@@ -27,9 +27,9 @@ class LineCounts:
     threads: int = 0
     bank_conflicts: int = 0
     """Passes through shared memory beyond the fewest possible."""
-    bytes_used: int = 0
-    bytes_moved: int = 0
-    """Global memory moves in whole 32-byte sectors."""
+    sectors_used: float = 0
+    """The bytes of global memory that were asked for, in sectors of 32."""
+    sectors_moved: int = 0
 
 
 class Profiler(Observer):
@@ -39,7 +39,9 @@ class Profiler(Observer):
 
     def _counts(self, batch: Batch) -> LineCounts:
         line, spelling = batch.step.instruction.line, batch.step.instruction.spelling
-        return self.lines.setdefault(line, LineCounts(spelling, self._origins.get(line)))
+        if line not in self.lines:
+            self.lines[line] = LineCounts(spelling, self._origins.get(line))
+        return self.lines[line]
 
     def step(self, batch: Batch) -> None:
         if batch.step.instruction.line:
@@ -51,8 +53,8 @@ class Profiler(Observer):
         counts, starts = self._counts(batch), place.index * place.size
         if place.region.space == "global":
             warps = place.lanes // WARP_SIZE
-            counts.bytes_used += place.size * len(_distinct(warps, starts)[0])
-            counts.bytes_moved += _SECTOR_BYTES * len(_distinct(warps, starts // _SECTOR_BYTES)[0])
+            counts.sectors_used += len(_distinct(warps, starts)[0]) * place.size / _SECTOR_BYTES
+            counts.sectors_moved += len(_distinct(warps, starts // _SECTOR_BYTES)[0])
         elif place.region.space == "shared" and not batch.step.variant.name.startswith(_OWN_PATH):
             # One pass serves as many lanes as fill the banks; a wide access takes a run of banks as one.
             width = max(place.size, _BANK_BYTES)

@@ -16,8 +16,8 @@ from ptxgen.sim.step import WAITING, Step
 from ptxgen.sim.storage import Array, Mask
 from ptxgen.sim.waiting import Groups, Waiting, join
 
-_FAIR_SHARE = 1024
-"""After this many backward branches a group sleeps, even if it does not look as if it spins."""
+_FAIR_SHARE, _POLLING_SHARE = 1024, 16
+"""After this many backward branches a group sleeps, even if it has changed memory."""
 
 
 class Scheduler:
@@ -123,7 +123,8 @@ class Scheduler:
         batch, sleeps = self.batch, False
         if target <= address:
             self._loops += 1
-            sleeps = (batch.polled and batch.changes == self._changes) or self._loops % _FAIR_SHARE == 0
+            idle = batch.polled and batch.changes == self._changes
+            sleeps = idle or self._loops % (_POLLING_SHARE if batch.polled else _FAIR_SHARE) == 0
             batch.polled, self._changes = False, batch.changes
         join(self._sleeping if sleeps else self._runnable, target, lanes)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from attrs import field, frozen
 
-from ptxgen.errors import Location, unknown
+from ptxgen.errors import InputError, Location, unknown
 from ptxgen.isa.operands import Either, Value, Values
 from ptxgen.isa.targets import Dim3, Dims, as_dim3
 from ptxgen.isa.types import Type
@@ -61,6 +61,8 @@ class Tracer(Observer):
         self._origins, self._lane = code.program.origins, _lane_of(trace, launch)
         written = dict.fromkeys(name for step in code.steps.values() for name in step.writes.values())
         self._chosen: set[str] = set()
+        if not trace.registers:
+            raise InputError("Name a register to trace, such as %r1.")
         for wanted in trace.registers:
             pattern = rf"%?{re.escape(wanted.removeprefix('%'))}(_(b\d+_|pred_)*\d+)?"
             if not (found := {name for name in written if re.fullmatch(pattern, name)}):

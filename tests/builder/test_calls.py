@@ -13,6 +13,8 @@ from ptxgen.isa.table import find
 from ptxgen.toolchain.ptxas import assemble
 
 METHODS = {name: method for method, name in vocabulary.method_names().items()}
+PLACEHOLDER = (0xCAFEDAD).to_bytes(4, "little")
+"""What ptxas gives as the result of an instruction that it parses but cannot make."""
 MOST = {"src_size": 4, "size": 128, "count": 168}
 
 
@@ -114,4 +116,4 @@ def test_a_call_writes_its_row_and_assembles(opcode, depth):
                 for variant in batch:  # noqa: B023
                     assert meaning(find(call(k, operands, variant))[0]) == meaning(variant), variant.spelling
 
-            assemble(calls.build(target))
+            assert PLACEHOLDER not in assemble(calls.build(target)).cubin

@@ -51,6 +51,21 @@ def test_a_device_function_is_written_once_for_each_kind_of_call():
     passes(program)
 
 
+def test_a_device_function_computes_what_its_body_does(device):
+    @func
+    def halves(k, x, flag, *, limit: int):
+        steps = k.var(u8, 0)
+        with k.if_(flag):
+            steps.set(1)
+        return k.min(x >> 1, limit), steps, ~flag
+
+    def twice(k, x):
+        first, steps, even = halves(k, x, x % 2 == 1, limit=20)
+        return halves(k, first, even, limit=20)[0] + 100 * k.cvt(u32, steps)
+
+    assert apply(device, twice, u32, (u32, [8, 13, 99])).tolist() == [2, 103, 110]
+
+
 @func
 def forever(k, x):
     return forever(k, x)

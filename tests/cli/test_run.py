@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -70,7 +71,16 @@ def test_a_fault_exits_1(cli):
 
 def test_profile_prints_the_counts_of_each_line(cli):
     rows = [line.split() for line in cli(f"{write_case()} --profile").out.splitlines()]
-    assert [row[1:] for row in rows if row[-1] == "ld.global.f32"] == [["1", "16", "32", "ld.global.f32"]]
+    assert [row[1:] for row in rows if row[-1] == "ld.global.f32"] == [["1", "4", "0.5", "1", "ld.global.f32"]]
+    assert rows[-1][0] == "total"
+
+
+def test_a_trace_prints_the_values_of_one_thread(cli):
+    command = write_case()
+    (register,) = re.findall(r"ld\.global\.f32 (%\w+)", next(Path().rglob("*.ptx")).read_text())
+    assert cli(f"{command} --trace {register} --thread 2").out.split()[1:] == [register, "=", "-3.0", "(0xc0400000)"]
+    for options in ("--thread 2", f"--trace {register} --thread two", f"--trace {register} --block 5", "--trace %no"):
+        assert cli(f"{command} {options}")[:2] == (2, "")
 
 
 @pytest.mark.parametrize(

@@ -176,6 +176,17 @@ def test_table_and_ptxas_agree_on_every_selector_of_an_mma():
     assert all("selectors" in lookup(line.split()[0])[0].form.note for line in refused - theirs)
 
 
+def test_some_words_of_a_name_may_stand_among_its_qualifiers():
+    lines = []
+    for variant in (sample(form)[-1] for form in FORMS):
+        start, _, last = variant.name.rpartition(".")
+        if start and variant.qualifiers and variant.needs.met_by(RICHEST[0]):
+            lines.append(f"{'.'.join([start, *variant.qualifiers, last])} {', '.join(operands(variant))};")
+    taken = [line for line in lines if find(line.split()[0])]
+    assert {line.split(".")[0] for line in taken} == {"mma", "tcgen05", "mbarrier", "barrier"}
+    assert ptxas_verdicts(taken, RICHEST[0]) == {}
+
+
 def test_a_pattern_expands_to_its_choices():
     spellings = [variant.spelling for variant in every_variant(Form("a|b [.x|y].t"))]
     assert spellings == ["a.t", "a.x.t", "a.y.t", "b.t", "b.x.t", "b.y.t"]

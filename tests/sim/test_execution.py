@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from support.running import apply, module, run
 
-from ptxgen import Simulator, f32
+from ptxgen import Program, Simulator, f32
 from ptxgen.errors import KernelFault, UnsupportedError
+from ptxgen.toolchain.ptxas import assemble
 
 POISON = 2**32 - 1
 STORE = "st.global.u32 [%out], %r0;"
@@ -107,7 +108,8 @@ def test_a_copy_lands_at_the_wait_for_its_group_and_no_sooner():
     assert read("cp.async.wait_all; ld.shared.u32 %r0, [%s+128];") == [0x44332211]
 
 
-def test_fresh_registers_and_memory_are_poisoned(sim):
+def test_fresh_registers_and_memory_are_poisoned():
+    sim = Simulator()
     assert run(sim, STORE, threads=1) == run(sim, f"ld.shared.u32 %r0, [%s]; {STORE}", threads=1) == [POISON]
     assert np.isnan(sim.empty(1, "f32").numpy())
 
@@ -116,10 +118,25 @@ def test_fresh_registers_and_memory_are_poisoned(sim):
     ("body", "message"),
     [
         ("st.global.u32 [%out+4], 0;", r"Thread \(63, 0, 0\) of block \(0, 0, 0\) .* past the end of a buffer of 256"),
-        ("ld.global.u32 %r0, [%out+-4];", r"Thread \(0, 0, 0\) .* nothing is allocated"),
+        ("ld.global.u32 %r0, [%out+-4];", r"Thread \(0, 0, 0\) .* before the start of a buffer of 256"),
         ("ld.global.v2.u32 {%r0, %r1}, [%out];", r"Thread \(1, 0, 0\) .* not a multiple of 8"),
-        ("ld.shared.u32 %r0, [%s+772];", r"Thread \(63, 0, 0\) .* outside the block's 1024 bytes"),
-        ("cvt.u64.u32 %out, %s; ld.global.u32 %r0, [%out];", "nothing is allocated"),
+        ("ld.shared.u32 %r0, [%s+772];", r"Thread \(63, 0, 0\) .* outside the block's shared memory"),
+        ("cvt.u64.u32 %out, %s; ld.global.u32 %r0, [%out];", "is a shared address; the state space"),
+        ("ld.shared.u32 %r0, [%out];", "is a global address; the state space"),
+        ("ld.const.u32 %r0, [%out];", "is a global address; the state space"),
+        ("cvta.shared.u64 %out, tile; ld.shared.u32 %r0, [%out];", "generic address of shared memory"),
+        ("cvt.u64.u32 %out, %s; ld.u32 %r0, [%out];", "is a shared address; the state space"),
+        ("mov.u64 %out, 0; st.u32 [%out], 1;", "nothing is allocated"),
+        (".local .b32 x[3]; mov.u64 %out, x; st.local.u32 [%out+12], 1;", "past the end of the variable x of 12"),
+        (".local .b32 x[3]; cvta.local.u64 %out, x; st.u32 [%out+2], 1;", "misaligned"),
+        (".shared .b32 y[4]; st.shared.u32 [y], 1; st.shared.u32 [%s+776], 1;", "outside the variable tile"),
+        ("cvta.param.u64 %out, buffer; st.u32 [%out], 1;", "read-only"),
+        ("shfl.sync.idx.b32 %r0, %t, 0, 31, 0xFFFF;", r"Thread \(16, 0, 0\) .* not in its own mask"),
+        ("add.u32 %r0, %t, 1; bar.sync %r0;", "names barrier 16"),
+        ("mbarrier.arrive.shared.b64 _, [tile];", "uninitialised mbarrier"),
+        ("barrier.cluster.wait;", "without having arrived"),
+        ("setp.eq.u32 %p0, %t, 40; @%p0 trap;", r"Thread \(40, 0, 0\) .* stops the kernel"),
+        ("spin: ld.volatile.global.u32 %r0, [%out]; setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;", "can never end"),
         ("ld.param.u64 %out, [buffer+8];", "param address"),
         ("shr.u32 %r0, %t, 5; bar.sync %r0;", "deadlock"),
         (
@@ -135,9 +152,71 @@ def test_a_fault_names_its_thread_and_line(body, message):
     assert caught.value.where.startswith("<ptx>:8: ")
 
 
+@pytest.mark.parametrize("body", ["vadd.u32.u32.u32 %r0, %t, %t;", "tcgen05.wait::ld.sync.aligned;"])
+def test_what_cannot_run_is_refused_at_load(body):
+    with pytest.raises(UnsupportedError, match=f"<ptx>:8: {body[:4]}"):
+        Simulator("sm_100a").load(module(body, "sm_100a"))
+
+
+@pytest.mark.parametrize("sanitize", [False, True])
+def test_a_block_may_wait_for_one_in_a_later_batch(sanitize):
+    body = """mov.u32 %r1, %ctaid.x; setp.eq.u32 %p0, %r1, 39; @%p0 st.volatile.global.u32 [%base], 7;
+        spin: ld.volatile.global.u32 %r0, [%base]; setp.eq.u32 %p1, %r0, 0; @%p1 bra spin;
+        red.global.add.u32 [%base+4], %r0;"""
+    sim = Simulator(sanitize=sanitize)
+    sim.load(module(body)).launch(out := sim.zeros(2, "u32"), grid=40, block=1024)
+    assert out.numpy().tolist() == [7, 7 * 40 * 1024]
+
+
+def test_an_indexed_branch_takes_each_lane_its_own_way(device):
+    body = f"""rem.u32 %r1, %t, 3; places: .branchtargets a, b, c; brx.idx %r1, places;
+        a: mov.u32 %r0, 10; bra end; b: mov.u32 %r0, 20; bra end; c: mov.u32 %r0, 30; end: {STORE}"""
+    assert run(device, body, threads=6) == [10, 20, 30] * 2
+
+
 @pytest.mark.parametrize(
-    "body", ["mov.u32 %r0, %clock;", "vadd.u32.u32.u32 %r0, %t, %t;", ".local .b32 x; mov.u64 %out, x;"]
+    ("operation", "step"),
+    [
+        ("add.u32 %r0, [%out], %t", lambda old, t: old + t),
+        ("max.s32 %r0, [%out], %t", max),
+        ("xor.b32 %r0, [%out], %t", lambda old, t: old ^ t),
+        ("inc.u32 %r0, [%out], 5", lambda old, t: 0 if old >= 5 else old + 1),
+        ("dec.u32 %r0, [%out], 5", lambda old, t: 5 if old == 0 or old > 5 else old - 1),
+        ("exch.b32 %r0, [%out], %t", lambda old, t: t),
+        ("cas.b32 %r0, [%out], %r2, %r3", lambda old, t: t // 9 + 1 if old == t // 9 else old),
+    ],
 )
-def test_what_cannot_run_is_refused_at_load(sim, body):
-    with pytest.raises(UnsupportedError, match="<ptx>:8: "):
-        sim.load(module(body))
+@pytest.mark.parametrize("cells", [1, 3, 40])
+def test_atomics_take_their_turns_in_the_order_of_the_lanes(sim, operation, step, cells):
+    body = f"""mov.u64 %base, %out; rem.u32 %r1, %t, {cells}; sub.u32 %r1, %r1, %t; mad.wide.s32 %out, %r1, 4, %out;
+        div.u32 %r2, %t, 9; add.u32 %r3, %r2, 1; atom.global.{operation}; st.global.u32 [%base+256], %r0;"""
+    memory, seen = [0] * 64, []
+    for t in range(64):
+        seen.append(memory[t % cells])
+        memory[t % cells] = step(seen[-1], t)
+    assert run(sim, body, threads=64, initial=[0] * 128) == memory + seen
+
+
+def test_module_variables_keep_their_values_between_launches(device):
+    head = """.const .u16 table[][2] = {{1, 2}, {3}, {1 << 4, -1}}; .global .f32 count = 0.5;
+        .global .u64 pointers[2] = {generic(table) + 8, generic(count)};
+        .global .align 8 .u8 split[8] = {0xFF(generic(count)), 0xFF00(generic(count)), 0xFF0000(generic(count)),
+            0xFF000000(generic(count)), 0xFF00000000(generic(count)), 0xFF0000000000(generic(count)),
+            0xFF000000000000(generic(count)), 0xFF00000000000000(generic(count))}; .visible"""
+    body = """ld.global.u64 %out, [pointers]; ld.u32 %r0, [%out]; ld.const.u32 %r1, [table+4];
+        ld.global.u64 %out, [split]; atom.add.f32 %r2, [%out], 1.0; cvt.rpi.u32.f32 %r2, %r2;
+        st.global.v4.u32 [%base], {%r0, %r1, %r2, 0};"""
+    text = module(body, device.target).replace(".visible", head).replace(".const .u16", ".const .align 4 .u16")
+    assemble(Program(text))
+    function, out = device.load(text), device.empty(4, "u32")
+    for count in (1, 2):
+        function.launch(out, grid=1, block=1)
+        assert out.numpy().tolist() == [0xFFFF0010, 3, count, 0]
+
+
+def test_endless_recursion_and_a_missing_function_are_named(sim):
+    text = module("call again;").replace(".visible", ".func again() { call again; ret; } .visible")
+    with pytest.raises(KernelFault, match="more than 256 calls deep"):
+        sim.load(text).launch(0, grid=1, block=1)
+    with pytest.raises(UnsupportedError, match="(?s)<ptx>:8: .*cannot call cudaLaunch, which has no body"):
+        sim.load(module("call cudaLaunch;").replace(".visible", ".extern .func cudaLaunch(); .visible"))

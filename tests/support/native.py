@@ -1,6 +1,9 @@
 """Compiling C and CUDA against NVIDIA's headers."""
 
 import subprocess
+import tempfile
+from importlib.metadata import distribution
+from pathlib import Path
 
 from cuda.pathfinder import find_nvidia_header_directory
 
@@ -8,6 +11,7 @@ from ptxgen import Program
 from ptxgen.toolchain.tools import run_tool
 
 INCLUDE = f"-I{find_nvidia_header_directory('cudart')}"
+CUTLASS = f"-I{distribution('nvidia-cutlass').locate_file('cutlass_library/source/include')}"
 
 
 def gxx(*arguments, source=None):
@@ -15,8 +19,8 @@ def gxx(*arguments, source=None):
     assert done.returncode == 0, done.stderr
 
 
-def nvcc(source, folder, *options):
-    (folder / "kernel.cu").write_text(source)
-    done = run_tool("nvcc", "-ptx", *options, "kernel.cu", "-o", "kernel.ptx", folder=str(folder))
-    assert done.returncode == 0, done.stdout + done.stderr
-    return Program.read(folder / "kernel.ptx")
+def nvcc(path, *options):
+    with tempfile.TemporaryDirectory() as folder:
+        done = run_tool("nvcc", "-ptx", "-std=c++17", *options, str(path), "-o", "out.ptx", folder=folder)
+        assert done.returncode == 0, (done.stdout + done.stderr)[:4000]
+        return Program(Path(folder, "out.ptx").read_text(), f"{path.stem}.ptx")

@@ -1287,8 +1287,13 @@ class Instructions(Base):
     def prmt(self, a: Reg[_T20] | int, b: Reg[_T20] | int, selectors: _Any32 | int, *, mode: Literal["b4e", "ecl", "ecr", "f4e", "rc8", "rc16"] | None = ..., out: Var[_T20] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T20]:
         """`prmt`. Each nibble of `selectors` picks one of the eight bytes of `b:a`; its top bit spreads that byte's
         sign."""
-    def rcp(self, a: Reg[_T16] | float, *, rounding: Literal["rm", "rn", "rp", "rz", "approx"] | None = ..., ftz: bool = ..., out: Var[_T16] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T16]:
+    @overload
+    def rcp(self, a: Reg[t.f32] | float, *, rounding: Literal["rm", "rn", "rp", "rz", "approx"] | None = ..., ftz: bool = ..., out: Var[t.f32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f32]:
         """`rcp`. Correctly rounded, or fast with `.approx` or `.full`."""
+    @overload
+    def rcp(self, a: Reg[t.f64] | float, *, rounding: Literal["rm", "rn", "rp", "rz"] | None = ..., out: Var[t.f64] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f64]: ...
+    @overload
+    def rcp(self, a: Reg[t.f64] | float, *, rounding: Literal["approx"] | None = ..., ftz: bool = ..., out: Var[t.f64] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f64]: ...
     @overload
     def red(self, op: Literal["or", "and", "xor"], a: Ptr[_T9], b: Reg[_T9] | float, *, sem: Literal["relaxed", "release"] | None = ..., scope: Literal["cta", "gpu", "sys", "cluster"] | None = ..., policy: Reg[t.u64] | Reg[t.b64] | int | None = ..., when: Reg[t.pred] | None = ...) -> None:
         """`red`. Combine `b` into memory."""

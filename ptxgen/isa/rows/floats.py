@@ -46,7 +46,6 @@ FAMILIES = (
         Form(f"rcp|sqrt .{ROUND}|approx[.ftz].f32", UNARY),
         Form(f"rcp|sqrt .{ROUND}.f64", UNARY),
         Form("rcp .approx.ftz.f64", UNARY),
-        Form(f"rcp .{ROUND}.ftz.f64", UNARY, note=UNLISTED),
         Form("rsqrt .approx[.ftz].f32|f64", UNARY),
     ),
     Family(

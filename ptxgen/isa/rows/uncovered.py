@@ -18,6 +18,7 @@ UNCOVERED = {
 _TYPE = r"(.*?\.([bfsu]\d+|[bt]f\d+|u?e\dm\d)\b)"
 
 TOLERATED = {
+    "`rcp` on f64 with both a rounding and `.ftz`, of which ptxas makes a wrong constant": r"rcp(?=.*\.ftz).*\.f64",
     "`addc.sat` and `subc.sat`": r"(add|sub)c\b.*\.sat",
     "A surplus type on a matrix instruction": (
         rf"mma\b(?!.*block_scale){_TYPE}{{5}}|(mma\b{_TYPE}{{4}}|wmma\.(load|store)\b){_TYPE}{{2}}|tcgen05\..*b\dx16"

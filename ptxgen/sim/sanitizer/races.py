@@ -35,6 +35,9 @@ def _race(verb: str, other_verb: str, side: str) -> str:
     return f"{verb} {{address}}, which {{other}} {other_verb}.\nThat is a race: {{way_out}}.\nThe {side}:"
 
 
+_CLASH = _race("writes", "also wrote", "other write")
+
+
 class Suspect(NamedTuple):
     """Threads whose read a later write did not wait for, and the marks of those writes."""
 
@@ -158,21 +161,23 @@ class Races:
             if counts in shadow.tables and len(busy := np.flatnonzero(shadow[counts].take(cells))):
                 refuse(busy, shadow[marked].take(cells), text)
         alike = self._rivals(place, writes, lanes, kind)
-        refuse(alike, writes, _race("writes", "also wrote", "other write"))
-        for name in _READS if kind != Kind.CAS else ():
+        refuse(alike, writes, _CLASH)
+        for name in (*_READS, "repeat") if kind != Kind.CAS else ():
             if name in shadow.tables:
                 reads = shadow[name].take(cells)
                 racing = self._rivals(place, reads, lanes, kind)
                 racing = racing[changes[racing]]
-                refuse(racing[kind_of(reads[racing]) == _HELD], reads, _race("overwrites", "was still reading", "read"))
+                for earlier, text in ((_HELD, _race("overwrites", "was still reading", "read")), (_BY_MANY, _CLASH)):
+                    refuse(racing[kind_of(reads[racing]) == earlier], reads, text)
                 self._suspect(reads[racing], marks[racing])
         shadow["write"][cells] = marks
         if kind == Kind.WEAK:
-            self._mark_repeats(shadow["write"], cells, marks, alike, writes)
+            self._mark_repeats(shadow, cells, marks, alike, writes)
 
     @staticmethod
-    def _mark_repeats(table: Array, cells: Array, marks: Array, alike: Array, before: Array) -> None:
-        """Whoever has written a value that others also write may read it back."""
+    def _mark_repeats(shadow: Shadow, cells: Array, marks: Array, alike: Array, before: Array) -> None:
+        """Whoever has written a value that others also write may read it back. One of those others stays as a witness."""
+        table = shadow["write"]
         kept = table.take(cells)
         repeats = np.concatenate([np.flatnonzero(kept != marks), alike])
         if len(repeats):
@@ -180,6 +185,8 @@ class Races:
             far = ((others ^ kept[repeats]) & THREAD >= WARP_SIZE) | (kind_of(others) == _BY_MANY)
             for kind, chosen in ((_BY_A_WARP, repeats), (_BY_MANY, repeats[far])):
                 table[cells[chosen]] = kept[chosen] | kind << KIND_SHIFT
+            if far.any():
+                shadow["repeat"][cells[repeats[far]]] = others[far] & ~(7 << KIND_SHIFT) | _BY_MANY << KIND_SHIFT
 
     def _suspect(self, reads: Array, writes: Array) -> None:
         times = time_of(reads)

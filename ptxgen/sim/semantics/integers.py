@@ -38,16 +38,19 @@ def _carry(batch: Batch) -> Array:
 
 
 def _with_carry(variant: Variant, subtract: bool) -> Callable[[Batch, Array, Array], Array]:
-    """A sum or difference that may read and set the carry flag, which after a difference means a borrow."""
+    """A sum or difference that may read and set the carry flag.
+
+    A difference is `a + ~b + 1`, so it sets the flag where there is no borrow. The manual says the opposite, but this is
+    what ptxas makes, and what nvcc's 128-bit division relies on.
+    """
     reads, sets = variant.name.partition(".")[0].endswith("c"), "cc" in variant.qualifiers
 
     def run(batch: Batch, a: Array, b: Array) -> Array:
         flags, left, right = batch.unit(_carry), unsigned(a), unsigned(b)
-        partial = left - right if subtract else left + right
-        total = partial if not reads else partial - flags if subtract else partial + flags
+        partial = left + (~right if subtract else right)
+        total = partial + (flags if reads else subtract)
         if sets:
-            carried = (partial > left) | (total > partial) if subtract else (partial < left) | (total < partial)
-            np.copyto(flags, carried, where=batch.active_mask())
+            np.copyto(flags, (partial < left) | (total < partial), where=batch.active_mask())
         return total.view(a.dtype)
 
     return run
