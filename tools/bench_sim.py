@@ -3,6 +3,7 @@
 import time
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptxgen import Builder, Ptr, Reg, Simulator, f32, kernel, ops, u32
+from ptxgen.ir.parser import parse
 from ptxgen.kernels import gemm_nvfp4
 
 LANES = 1 << 24
@@ -90,6 +92,11 @@ def main() -> None:
     for lanes in (LANES // 8, LANES // 8 * 10):
         launch, _ = elementwise(lanes)
         print(f"| {lanes:,} | {best(launch):.2f} | {working_bytes(launch) / 2**20:.1f} |")
+    print("\n| Lines of PTX | Seconds to parse |\n|---|---|")
+    head, mark, entry = gemm_nvfp4.build("sm_120a").ptx.partition(".visible")
+    for copies in (5, 50):
+        text = head + (mark + entry) * copies
+        print(f"| {len(text.splitlines()):,} | {best(partial(parse, text)):.2f} |")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from ptxgen.builder.values import Reg, as_guard, as_operand
 from ptxgen.errors import BuildError
 from ptxgen.ir import nodes
 from ptxgen.isa.printf import MAX_ARGUMENTS, Conversion, has_stray_percent, pieces
-from ptxgen.isa.types import f32, f64, is_integer, pred, sized, u8, u32, u64
+from ptxgen.isa.types import f32, f64, is_integer, pred, s32, sized, u8, u32, u64
 
 _VPRINTF = nodes.Function(
     "func",
@@ -74,4 +74,4 @@ class Printing(Memory, Conversions):
             way_out = "use %f, %e or %g" if type_.kind == "float" else "use %d, %u or %x"
             way_out = way_out if type_.lanes == 1 else "unpack it, or print its bits with %x and x.view"
             raise BuildError(f"{conversion} cannot print a {type_}; {way_out}.")
-        return value if type_.bits >= 32 else self.cvt(sized(type_.kind, 32), value)
+        return value if type_.bits >= 32 else self.cvt(s32, value)

@@ -15,6 +15,7 @@ from ptxgen.toolchain.ptxas import Rejected, assemble
 from ptxgen.toolchain.tools import find_tool
 
 _SHOWN = 10
+_MOST_FINDINGS = 200
 
 
 def check(
@@ -61,7 +62,11 @@ def _program(subject: str, gpu: Target | None, params: list[str] | None) -> Prog
 
 def _apply_table(program: Program, gpu: Target | None, with_ptxas: bool) -> list[BuildError]:
     """Exits on a finding. Returns an error for each spelling that the table leaves out."""
-    found = list(problems(program, gpu))
+    found, judged = [], 0
+    for error in problems(program, gpu):
+        found.append(error)
+        if (judged := judged + (not isinstance(error, UnsupportedError))) == _MOST_FINDINGS:
+            break
     findings = [error for error in found if not isinstance(error, UnsupportedError)]
     if findings and with_ptxas and all(isinstance(error, SpellingError) for error in findings):
         with contextlib.suppress(Rejected):  # A newer ptxas knows spellings that the table does not.
@@ -80,4 +85,4 @@ def _report(errors: list[BuildError], prefix: str) -> None:
     for error in errors[:_SHOWN]:
         say(f"{error.where}\n{prefix}{error.message}" if prefix else error.render())
     if len(errors) > _SHOWN:
-        say(f"... and {len(errors) - _SHOWN} more.")
+        say(f"... and {'at least ' * (len(errors) == _MOST_FINDINGS)}{len(errors) - _SHOWN} more.")

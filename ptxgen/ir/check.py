@@ -31,17 +31,19 @@ def check_header(program: Program, gpu: Target | None = None) -> None:
         )
 
 
-def _requirements(instruction: nodes.Instruction, variant: Variant) -> Iterator[tuple[str, Needs]]:
+def _requirements(instruction: nodes.Instruction, variant: Variant, scope: Scope) -> Iterator[tuple[str, Needs]]:
     yield variant.title, variant.needs
-    for operand in instruction.operands if variant.name in ("mov", "cvt") else ():
-        if isinstance(operand, str) and operand in SPECIAL_REGISTERS:
-            yield operand, SPECIAL_REGISTERS[operand].needs
+    for name in nodes.names_in(instruction):
+        if name in SPECIAL_REGISTERS and name != "WARP_SZ" and getattr(scope.find(name), "space", "") == "special":
+            if variant.name not in ("mov", "cvt"):
+                raise BuildError(f"Only mov and cvt read a special register; move {name} into a register first.")
+            yield name, SPECIAL_REGISTERS[name].needs
 
 
 def check_instruction(program: Program, instruction: nodes.Instruction, scope: Scope) -> Variant:
     try:
         variant = match(instruction, scope.find)
-        for what, needs in _requirements(instruction, variant):
+        for what, needs in _requirements(instruction, variant, scope):
             _require_version(program, what, needs.require(what, program.target))
     except BuildError as error:
         error.where = program.quote(instruction)
@@ -54,7 +56,7 @@ def way_out(program: Program) -> str:
     needs = EVERYWHERE
     for instruction, scope in _instructions(program):
         with contextlib.suppress(BuildError):
-            for _, more in _requirements(instruction, match(instruction, scope.find)):
+            for _, more in _requirements(instruction, match(instruction, scope.find), scope):
                 needs &= more
     if not needs.floors:
         return "No one target has all of its instructions."

@@ -41,6 +41,11 @@ def constant(tokens: Tokens) -> int | Float:
     return integer(tokens, first=-_operand(tokens, 0) if negative else None)
 
 
+def after_not(tokens: Tokens) -> int:
+    """An integer expression whose leading `!` has been taken."""
+    return integer(tokens, first=int(not _operand(tokens, 0)))
+
+
 def integer(tokens: Tokens, depth: int = 0, first: int | None = None) -> int:
     value = _binary(tokens, _operand(tokens, depth) if first is None else first, 0, depth)
     if not tokens.accept("?"):

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
-from ptxgen.errors import BuildError, UnsupportedError
+from ptxgen.errors import BuildError
 from ptxgen.ir import nodes
 from ptxgen.ir.printer import format_operand
 from ptxgen.ir.scope import Symbol
 from ptxgen.isa.forms import Variant
 from ptxgen.isa.operands import Either, Memory, Name, Slot, Tensor, Value, Values
+from ptxgen.isa.special import SPECIAL_REGISTERS
 from ptxgen.isa.table import lookup
 from ptxgen.isa.types import fits, pred
 
@@ -22,7 +23,7 @@ class _Mismatch(Exception):
 
 def match(instruction: nodes.Instruction, find: Find) -> Variant:
     """The row that the instruction is an instance of, or an error that says why there is none."""
-    spelling, operands = instruction.spelling, instruction.operands
+    spelling, operands = instruction.spelling, spell_out_vectors(instruction, find)
     variants = lookup(spelling)
     if instruction.guard and (problem := _problem(Value(pred), instruction.guard, False, find)):
         raise BuildError(f"The guard of {spelling} {problem}.")
@@ -43,6 +44,20 @@ def match(instruction: nodes.Instruction, find: Find) -> Variant:
         else:
             return variant
     raise BuildError(max(problems, key=lambda problem: problem[0])[1])
+
+
+def spell_out_vectors(instruction: nodes.Instruction, find: Find) -> tuple[nodes.Operand, ...]:
+    """The operands, with `{v.x, v.y}` in the place of a vector register `v`."""
+
+    def spelled(name: str) -> nodes.Operand:
+        symbol = find(name)
+        if symbol is None:
+            length = 4 if f"{name}.x" in SPECIAL_REGISTERS else 1
+        else:
+            length = getattr(symbol.declaration, "vector", 1) if symbol.space == "reg" and "." not in name else 1
+        return nodes.Vector(tuple(f"{name}.{axis}" for axis in "xyzw"[:length])) if length > 1 else name
+
+    return tuple([spelled(operand) if isinstance(operand, str) else operand for operand in instruction.operands])
 
 
 def unwrap(operand: nodes.Operand) -> nodes.Operand:
@@ -104,7 +119,7 @@ def _symbol(operand: nodes.Operand, find: Find) -> Symbol:
     if symbol is None:
         raise _Mismatch(f"is {operand}, which is not declared")
     if symbol.space == "reg" and "." not in operand and getattr(symbol.declaration, "vector", 1) > 1:
-        raise UnsupportedError(f"{operand} is a vector register, which ptxgen does not cover; use {{a, b}} instead.")
+        raise _Mismatch(f"is the vector {operand}; name one of its components, such as {operand}.x")
     return symbol
 
 

@@ -208,7 +208,7 @@ class _Parser:
     def scalar(self) -> nodes.Operand:
         tokens = self.tokens
         if tokens.accept("!"):
-            return nodes.Not(tokens.name()) if tokens.next.kind == "name" else int(not expressions.integer(tokens))
+            return nodes.Not(tokens.name()) if tokens.next.kind == "name" else expressions.after_not(tokens)
         if expressions.starts_constant(tokens):
             return expressions.constant(tokens)
         name = tokens.of_kind("name", "an operand")

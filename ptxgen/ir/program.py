@@ -83,7 +83,7 @@ class Program:
 
     @property
     def has_line_info(self) -> bool:
-        return re.search(r"^\s*\.file\b", self.ptx, re.MULTILINE) is not None
+        return re.search(r"^[ \t]*\.file\b", self.ptx, re.MULTILINE) is not None
 
     def entry(self, name: str | None = None) -> nodes.Function:
         """The kernel of that name, or the only one."""

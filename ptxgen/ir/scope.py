@@ -1,6 +1,7 @@
 """What the names in a function mean."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from attrs import frozen
 
@@ -8,12 +9,12 @@ from ptxgen.ir import nodes
 from ptxgen.isa.special import SPECIAL_REGISTERS
 from ptxgen.isa.types import TYPES, Type
 
-_COMPONENTS = ("x", "y", "z", "w", "r", "g", "b", "a")
+_COMPONENTS = dict(zip("xyzwrgba", "xyzw" * 2, strict=True))
 
 Declaration = nodes.Variable | nodes.Label | nodes.Function
 
 
-@frozen
+@frozen(slots=False)
 class Symbol:
     """A name with its meaning. `space` is a state space, or "special", "label" or "function"."""
 
@@ -22,10 +23,11 @@ class Symbol:
     type: Type | None = None
     declaration: Declaration | None = None
 
-    @property
+    @cached_property
     def key(self) -> tuple[int, str]:
         """Differs between the equal names of two scopes."""
-        return id(self.declaration), self.name
+        name, _, component = self.name.partition(".")
+        return id(self.declaration), f"{name}.{_COMPONENTS.get(component, component)}"
 
 
 class Scope:

@@ -20,6 +20,11 @@ from ptxgen.sim.spaces import Heap
 from ptxgen.sim.tracer import Assignment, Trace, Tracer
 
 
+def _require_steps(count: object) -> None:
+    if not isinstance(count, numbers.Integral) or count < 1:
+        raise InputError(f"max_steps must be a whole number from 1 up, not {count!r}.")
+
+
 class Simulator(Device):
     """Runs PTX on the CPU, as a GPU of `target` would. A launch has finished when it returns."""
 
@@ -32,8 +37,7 @@ class Simulator(Device):
         trace: Trace | None = None,
         max_steps: int = launch.DEFAULT_MAX_STEPS,
     ) -> None:
-        if not isinstance(max_steps, numbers.Integral) or max_steps < 1:
-            raise InputError(f"max_steps must be a whole number from 1 up, not {max_steps!r}.")
+        _require_steps(max_steps)
         if not isinstance(trace, Trace | None):
             raise InputError(f'trace takes a Trace, such as Trace(["%r1"], thread=5), not {trace!r}.')
         self.target = get_target(target)

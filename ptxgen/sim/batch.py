@@ -13,7 +13,7 @@ from ptxgen.sim.image import Image
 from ptxgen.sim.memory import Memory, Place
 from ptxgen.sim.order import Order
 from ptxgen.sim.spaces import Heap, Region
-from ptxgen.sim.storage import POISON, Array, Mask, filled
+from ptxgen.sim.storage import POISON, Array, Mask, filled, repeated
 
 if TYPE_CHECKING:
     from ptxgen.sim.step import Step
@@ -132,7 +132,7 @@ class Batch:
     def constant(self, bits: int, dtype: np.dtype[Any]) -> Array:
         if (bits, dtype) not in self._constants:
             one = np.frombuffer(bits.to_bytes(dtype.itemsize, "little"), dtype)
-            self._constants[bits, dtype] = np.broadcast_to(one, self.size)
+            self._constants[bits, dtype] = repeated(one, self.size)
         return self._constants[bits, dtype]
 
     def active_lanes(self) -> Array:

@@ -63,7 +63,7 @@ def port(operands: Operands, operand: nodes.Operand) -> Port:
 
 def _in_memory(address: int, size: int) -> Port:
     unit = math.gcd(size, 16)
-    offsets = np.arange(address, address + size, unit, np.uint64)
+    offsets = np.arange(address, address + size, unit, dtype=np.uint64)
 
     def rows(batch: Batch) -> tuple[str, Array, Array]:
         lanes = batch.active_lanes()

@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from attrs import evolve
+
 from ptxgen.errors import BuildError, UnsupportedError
 from ptxgen.ir import nodes
 from ptxgen.ir.check import check_instruction
-from ptxgen.ir.match import split_call
+from ptxgen.ir.match import spell_out_vectors, split_call
 from ptxgen.ir.scope import Scope, Symbol, walk
 from ptxgen.isa import types
 from ptxgen.isa.forms import Variant
@@ -60,6 +62,7 @@ class Decoder:
             return [symbol for symbol in symbols if symbol and symbol.space == "reg"]
 
         variant = check_instruction(self._code.program, instruction, scope)
+        instruction = evolve(instruction, operands=spell_out_vectors(instruction, scope.find))
         reads = {"guard": registers(instruction.guard)} if instruction.guard else {}
         if variant.name == "call":
             results, callee, arguments = split_call(instruction.operands)

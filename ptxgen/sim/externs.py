@@ -18,7 +18,7 @@ _BLOCK = "a block from malloc"
 
 def _string(batch: Batch, lane: Any, address: int) -> str:
     (place,) = batch.memory.locate("generic", np.array([lane]), np.array([address], np.uint64), 1)
-    region, start = place.region, int(place.index[0])
+    region, start = place.region, int(place.units[0])
     text, ended, _ = (
         region.data[start : start + min(region.stride - start % region.stride, 1 << 16)].tobytes().partition(b"\0")
     )

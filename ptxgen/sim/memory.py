@@ -43,21 +43,21 @@ class Place(NamedTuple):
     region: Region
     which: Which
     lanes: Array
-    index: Array
-    """In units of `size`."""
+    units: Array
+    """Where each lies, in units of `size`."""
     addresses: Array
     size: int
 
     def only(self, rows: Mask) -> "Place":
-        return Place(self.region, _ALL, self.lanes[rows], self.index[rows], self.addresses[rows], self.size)
+        return Place(self.region, _ALL, self.lanes[rows], self.units[rows], self.addresses[rows], self.size)
 
     def get(self, data: Array) -> Array:
         """Its rows of an array that is laid out as the region is."""
-        return bytes_of(units_of(data, self.size).take(self.index))
+        return bytes_of(units_of(data, self.size).take(self.units))
 
     def put(self, data: Array, rows: Array | int) -> None:
         rows = np.full(self.size, rows, np.uint8) if isinstance(rows, int) else np.ascontiguousarray(rows)
-        units_of(data, self.size)[self.index] = units_of(rows, self.size)
+        units_of(data, self.size)[self.units] = units_of(rows, self.size)
 
 
 class Transfer(NamedTuple):

@@ -50,7 +50,7 @@ class Profiler(Observer):
             counts.threads += int(np.count_nonzero(active))
 
     def access(self, batch: Batch, place: Place) -> None:
-        counts, starts = self._counts(batch), place.index * place.size
+        counts, starts = self._counts(batch), place.units * place.size
         if place.region.space == "global":
             warps = place.lanes // WARP_SIZE
             counts.sectors_used += len(_distinct(warps, starts)[0]) * place.size / _SECTOR_BYTES

@@ -53,4 +53,9 @@ def bytes_of(values: Array) -> Array:
 
 def filled(byte: int, dtype: np.dtype[Any], count: int) -> Array:
     one = np.array([byte != 0]) if dtype == np.bool_ else np.full(dtype.itemsize, byte, np.uint8).view(dtype)
-    return np.broadcast_to(one, count)
+    return repeated(one, count)
+
+
+def repeated(one: Array, count: int) -> Array:
+    """An array's first value `count` times, in no more memory. `np.broadcast_to` takes ten times as long."""
+    return np.ndarray((count,), one.dtype, one[:1].tobytes(), 0, (0,))

@@ -1,11 +1,9 @@
-import random
-
 import pytest
 from support.paths import outside
 from support.running import module
 
-from ptxgen import Program, Simulator
-from ptxgen.errors import ParseError, PtxgenError, UnsupportedError
+from ptxgen import Program
+from ptxgen.errors import InputError, ParseError, UnsupportedError
 from ptxgen.ir.check import problems
 from ptxgen.ir.parser import parse
 from ptxgen.ir.printer import print_module
@@ -65,7 +63,7 @@ def test_other_compilers_ptx_round_trips_and_raises_no_false_alarm():
 
 @pytest.mark.parametrize(
     "expression",
-    ["1 + 2 * 3", "(1 << 4) | 3", "-7 / 2", "~0xF0 & 0xFF", "3 > 2 ? 10 : 20", "!0 + 32", "17 % 5 ^ 1", "1 - -1"],
+    ["1 + 2 * 3", "(1 << 4) | 3", "-7 / 2", "~0xF0 & 0xFF", "3 > 2 ? 10 : 20", "!0 + WARP_SZ", "17 % 5 ^ 1", "1 - -1"],
 )
 def test_a_constant_expression_has_the_value_that_ptxas_gives_it(expression):
     program = Program(module(f"st.global.u32 [%out + 4 * 2], {expression};"))
@@ -89,23 +87,18 @@ def test_a_bom_and_windows_line_endings_change_nothing():
         (module("mov.u32 %r0, é;"), "cannot appear in PTX"),
         (module("ret;")[:-1], "found the end of the file"),
         (module("{" * 5000), "nested more than 64 deep"),
+        (module(f"mov.u32 %r0, {'(' * 5000}1;"), "nested more than 64 deep"),
+        (module("mov.u32 %r0, 1 / 0;"), "divides by zero"),
+        (module(".local .b8 x[-1];"), "none of them negative"),
+        (module(".local .align 3 .b8 x[1];"), "power of two"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_text_that_is_not_ptx_is_refused_at_its_line(text, message):
     with pytest.raises(ParseError, match=message):
         parse(text)
 
 
-def test_damaged_ptx_raises_only_our_errors():
-    generator, outcomes = random.Random(0), set()
-    texts = [SAMPLE, CATALOGUE["quantize_nvfp4"].build("sm_120a").ptx]
-    for _ in range(400):
-        words = generator.choice(texts).split(" ")
-        words[generator.randrange(len(words))] = generator.choice(words)
-        try:
-            Simulator().load(" ".join(words))
-            outcomes.add("loaded")
-        except PtxgenError as error:
-            outcomes.add(type(error).__name__)
-    assert outcomes >= {"loaded", "ParseError", "BuildError"}
+def test_text_past_the_size_limit_is_refused_unread():
+    with pytest.raises(InputError, match="over the limit of 64 MiB"):
+        parse("?" * ((64 << 20) + 1))

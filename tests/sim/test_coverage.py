@@ -9,7 +9,8 @@ from ptxgen.isa.operands import Memory, Tensor
 
 ADDRESSES = {"global": "[room]", "generic": "[room]", "const": "[small]", "local": "[own]", "param": None}
 VARIABLES = """.global .align 128 .b8 room[65536]; .const .align 128 .b8 small[128];
-.visible .entry probe(.param .align 16 .b8 blob[16]) { .shared .align 1024 .b8 big[40000]; .local .align 32 .b8 own[32];"""
+.visible .entry probe(.param .align 16 .b8 blob[16]) {
+.shared .align 1024 .b8 big[40000]; .local .align 32 .b8 own[32];"""
 
 
 def statement(variant):

@@ -29,6 +29,10 @@ STORE = "st.global.u32 [%out], %r0;"
         ("min.f32 %r0, 0f00000000, 0f80000000", 0x80000000),
         ("max.f32 %r0, 0f7FC00000, 1.0", 0x3F800000),
         ("sub.f32 %r0, 0f7F800000, 0f7F800000", 0x7FFFFFFF),
+        (".reg .v2 .b32 v, w; mov.v2.b32 v, {3, 4}; mov.v2.b32 w, v; sub.u32 %r0, w.r, w.y", -1),
+        ("mov.v4.u32 {%r0, %r1, %r2, %r3}, %ntid", 1),
+        ("sub.cc.u32 %r1, 5, 3; addc.u32 %r0, 0, 0", 1),
+        ("sub.cc.u32 %r1, 3, 5; subc.u32 %r0, 9, 0", 8),
         ("add.u32 %r0, 010, 0b11U", 11),
         ("mov.b32 %r1, 0x80; cvt.s32.s8 %r0, %r1", -128),
         ("st.shared.u8 [tile], 0x80; ld.shared.s8 %r0, [tile]", -128),
@@ -218,5 +222,5 @@ def test_endless_recursion_and_a_missing_function_are_named(sim):
     text = module("call again;").replace(".visible", ".func again() { call again; ret; } .visible")
     with pytest.raises(KernelFault, match="more than 256 calls deep"):
         sim.load(text).launch(0, grid=1, block=1)
-    with pytest.raises(UnsupportedError, match="(?s)<ptx>:8: .*cannot call cudaLaunch, which has no body"):
+    with pytest.raises(UnsupportedError, match=r"(?s)<ptx>:8: .*cannot call cudaLaunch, which has no body"):
         sim.load(module("call cudaLaunch;").replace(".visible", ".extern .func cudaLaunch(); .visible"))

@@ -160,7 +160,8 @@ def test_a_race_names_both_sides_in_python_and_in_ptx(sim):
         "file.py:: in kernel 'reverse'",
         "    mirrored = k.ld(tile + (63 - k.tid.x))",
         "reverse.ptx:: ld.shared.u32",
-        "Thread (0, 0, 0) of block (0, 0, 0) reads shared address 0x4fc, which thread (63, 0, 0) of block (0, 0, 0) wrote.",
+        "Thread (0, 0, 0) of block (0, 0, 0) reads shared address 0x4fc, "
+        "which thread (63, 0, 0) of block (0, 0, 0) wrote.",
         "That is a race: put a barrier between the two.",
         "The write:",
         "file.py:: in kernel 'reverse'",
@@ -209,5 +210,5 @@ def test_deleting_any_barrier_commit_or_wait_from_the_gemm_is_found(sim, tile_n,
     *needed, _ = (n for n, line in enumerate(lines) if re.match(r"\s*(bar\.sync|cp\.async\.(wait|commit))", line))
     assert len(needed) == 2 + 4 * stages
     for number in needed:
-        with pytest.raises(KernelFault, match="race|still copying"):
+        with pytest.raises(KernelFault, match=r"race|still copying"):
             go("\n".join(lines[:number] + lines[number + 1 :]))

@@ -99,6 +99,8 @@ FAMILIES = (
         "Moves",
         "Copy, take an address, pack or unpack; the first element of a vector is the lowest.",
         Form(f"mov .pred|{_ANY}|b128", UNARY),
+        Form("mov .v2|v4.b16|b32|u16|u32|s16|s32|f32", "d:T*V = a:T*V"),
+        Form("mov .v2.b64|u64|s64|f64", "d:T*V = a:T*V"),
         Form("mov .b32|u32|s32|b64|u64|s64", "d:T = a:&"),
         *(
             Form(f"mov .{whole}", operands)

@@ -62,7 +62,7 @@ class CheckedMemory(Memory):
         if region.undefined is None or not (bits := place.get(region.undefined)).any():
             return None
         rows = np.flatnonzero(rows_with_any(bits))
-        first_byte = place.index[rows[0]] * place.size + (bits[rows[0]] != 0).argmax()
+        first_byte = place.units[rows[0]] * place.size + (bits[rows[0]] != 0).argmax()
         if region in self._blame and (number := self._blame[region][first_byte]):
             return bits, self._stored_doubts[number - 1]
         addresses = place.addresses[rows]
@@ -149,4 +149,4 @@ class CheckedMemory(Memory):
             self._stored_doubts.append(doubt)
         if region not in self._blame:
             self._blame[region] = np.zeros(len(region.data), np.int32)
-        self._blame[region].reshape(-1, place.size)[place.index[rows_with_any(bits)]] = len(self._stored_doubts)
+        self._blame[region].reshape(-1, place.size)[place.units[rows_with_any(bits)]] = len(self._stored_doubts)

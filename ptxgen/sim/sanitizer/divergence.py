@@ -1,7 +1,7 @@
 """Barriers that only some of the threads reach.
 
-A barrier does not wait for threads that have ended, so an early return is no mistake. It is one to go round a barrier and
-carry on, and for the lanes of a warp to be at different aligned barriers.
+A barrier does not wait for threads that have ended, so an early return is no mistake. It is one to go round a barrier
+and carry on, and for the lanes of a warp to be at different aligned barriers.
 """
 
 import numpy as np
@@ -25,8 +25,8 @@ class Divergence:
     def _is_barrier(self, address: int) -> bool:
         return self._code.steps[address].flow == "barrier" and self._code.steps[address].is_aligned
 
-    def _blocks_of(self, lanes: Mask) -> Mask:
-        return lanes.reshape(len(self._batch.blocks), -1).any(axis=1)
+    def _blocks_of(self, lanes: Mask) -> Array:
+        return np.logical_or.reduce(lanes.reshape(len(self._batch.blocks), -1), axis=1)
 
     def parks(self, address: int, lanes: Mask) -> None:
         if self._is_barrier(address):

@@ -15,7 +15,7 @@ from ptxgen.sim.sanitizer.doubt import Doubt
 from ptxgen.sim.spaces import Region
 from ptxgen.sim.storage import Array, Mask
 
-# Beside those of `Kind`: a read in the background, and one value written by several lanes of a warp or by several warps.
+# Beside those of `Kind`: a read in the background, and one value written by lanes of one warp or of several.
 _HELD, _BY_A_WARP, _BY_MANY = 4, 5, 6
 _IS_STRONG = np.array([Kind.WEAK < kind <= Kind.EXCHANGE for kind in range(8)])
 _READS = ("read", "read by another warp", "read by another lane")
@@ -68,8 +68,8 @@ class Shadow:
             self.tables = {name: np.repeat(table, self._grain // place.size) for name, table in self.tables.items()}
             self._grain = place.size
         if (each := place.size // self._grain) == 1:
-            return place.index, place.lanes, 1
-        return (place.index[:, None] * each + np.arange(each)).ravel(), np.repeat(place.lanes, each), each
+            return place.units, place.lanes, 1
+        return (place.units[:, None] * each + np.arange(each)).ravel(), np.repeat(place.lanes, each), each
 
 
 class Races:
@@ -114,7 +114,8 @@ class Races:
     def read(self, shadow: Shadow, place: Place, kind: int) -> list[tuple[Array, Doubt]]:
         """The rows whose values are in doubt, with the reasons."""
         cells, lanes, each = shadow.cells(place)
-        marks, found = self._marks(lanes, kind), []
+        marks = self._marks(lanes, kind)
+        found: list[tuple[Array, Array, str, Instruction | None]] = []
         if "write" in shadow.tables:
             writes = shadow["write"].take(cells)
             if "landing" in shadow.tables and len(early := np.flatnonzero(shadow["landing"].take(cells))):
@@ -130,7 +131,7 @@ class Races:
             text = _race("reads", "overwrites without waiting for that", "write")
             found.append((rows, later[np.searchsorted(threads, own[rows])], text, instruction))
         self._witness(shadow, cells, marks)
-        return [(rows, self._doubt(place, rows, *rest)) for rows, *rest in found if len(rows)]
+        return [(reason[0], self._doubt(place, *reason)) for reason in found if len(reason[0])]
 
     @staticmethod
     def _witness(shadow: Shadow, cells: Array, marks: Array) -> None:
@@ -176,7 +177,7 @@ class Races:
 
     @staticmethod
     def _mark_repeats(shadow: Shadow, cells: Array, marks: Array, alike: Array, before: Array) -> None:
-        """Whoever has written a value that others also write may read it back. One of those others stays as a witness."""
+        """Whoever writes a value that others also write may read it back. One of those stays as a witness."""
         table = shadow["write"]
         kept = table.take(cells)
         repeats = np.concatenate([np.flatnonzero(kept != marks), alike])

@@ -1,8 +1,8 @@
 """Following undefined values until they matter.
 
-A register that depends on undefined bits has a twin: its value had those bits been the opposite. A step that reads one is
-run again on the twins, so a value is in doubt exactly where the two differ, whatever was masked, packed or multiplied on
-the way. It matters once it reaches global memory, or steers a branch, an address or a wait.
+A register that depends on undefined bits has a twin: its value had those bits been the opposite. A step that reads one
+is run again on the twins, so a value is in doubt exactly where the two differ, whatever was masked, packed or added
+on the way. It matters once it reaches global memory, or steers a branch, an address or a wait.
 """
 
 from collections.abc import Callable, Iterable

@@ -86,17 +86,17 @@ def combine(
     require_aligned(space, lanes, addresses, size)
     if size > dtype.itemsize:
         lanes = np.repeat(lanes, size // dtype.itemsize)
-        addresses = (addresses[:, None] + np.arange(0, size, dtype.itemsize, addresses.dtype)).ravel()
+        addresses = (addresses[:, None] + np.arange(0, size, dtype.itemsize, dtype=addresses.dtype)).ravel()
     operands, old = [row.view(dtype).ravel() for row in rows], np.empty(len(lanes), dtype)
 
     def apply(place: Place) -> None:
         memory, given = place.region.data.view(dtype), [operand[place.which] for operand in operands]
         before = place.get(place.region.data)
         if flushes := ftz and element is f32 and place.region.space == "global":
-            memory[place.index], given = codec.flush(memory[place.index], f32), [codec.flush(given[0], f32)]
-        old[place.which] = _in_turn(operation, memory, place.index, given)
+            memory[place.units], given = codec.flush(memory[place.units], f32), [codec.flush(given[0], f32)]
+        old[place.which] = _in_turn(operation, memory, place.units, given)
         if flushes:
-            memory[place.index] = codec.flush(memory[place.index], f32)
+            memory[place.units] = codec.flush(memory[place.units], f32)
         batch.changes += not np.array_equal(before, place.get(place.region.data))
 
     kind = Kind.CAS if operation == "cas" else Kind.EXCHANGE if operation == "exch" else Kind.STRONG

@@ -65,9 +65,9 @@ class Barriers:
             threads = sources["threads"](batch) if "threads" in sources else None
             slots[lanes] = _slots(batch, lanes, sources["barrier"](batch), threads)
             expected[lanes] = 0 if threads is None else threads[lanes]
-        live, slots = batch.live.reshape(-1, WARP_SIZE), slots.reshape(-1, WARP_SIZE)
-        slot, running, blocks = slots.max(axis=1), live.any(axis=1), batch.block_of[::WARP_SIZE]
-        here = (slot >= 0) & ((slots == slot[:, None]) == live).all(axis=1)
+        live, named = batch.live.reshape(-1, WARP_SIZE), slots.reshape(-1, WARP_SIZE)
+        slot, running, blocks = named.max(axis=1), live.any(axis=1), batch.block_of[::WARP_SIZE]
+        here = (slot >= 0) & ((named == slot[:, None]) == live).all(axis=1)
         counts = self._arrived + WARP_SIZE * np.bincount(slot[here], minlength=len(self._arrived))
         everyone = WARP_SIZE * np.bincount(blocks[running], minlength=len(batch.blocks))
         wanted = expected.reshape(live.shape).max(axis=1)

@@ -125,6 +125,8 @@ def _permute(variant: Variant) -> Compute:
 def _move(variant: Variant) -> Compute:
     result, source = variant.results["d"], variant.sources["a"]
     dtype = numpy_type(raw(slot_type(result)))
+    if isinstance(result, Values) and isinstance(source, Values):
+        return lambda _, parts: parts
     if isinstance(result, Values):
         return pure(lambda a: list(np.ascontiguousarray(a).view(dtype).reshape(len(a), -1).T.copy()))
     if isinstance(source, Values):

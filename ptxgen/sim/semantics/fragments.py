@@ -70,7 +70,7 @@ def values_of(data: Array, name: str) -> Array:
 
 
 def spread_sparse(data: Array, metadata: Array, selector: int, name: str) -> Array:
-    """The bytes of a dense A. Each two bits of metadata place one unit among four: a byte, or for wide types 16 bits."""
+    """The bytes of a dense A. Two bits of metadata place one unit among four: a byte, or for wide types 16 bits."""
     quads, parts = metadata.reshape(-1, 8, 4), data.shape[2] // 16
     if wide := BITS.get(name, 8) >= 16:  # A member has one part of both row halves.
         words = np.ascontiguousarray(quads[:, :, selector * parts : (selector + 1) * parts])
@@ -118,8 +118,10 @@ def multiply_add(variant: Variant, a: Array, b: Array, c: list[Array]) -> list[A
         return registers_of(variant, sums)
     sums, rounding = np.stack(c), next((word for word in variant.qualifiers if word in codec.ROUNDINGS), "rn")
     for k in range(a.shape[2]):
-        terms = (to_fragments(np.array(x)).ravel() for x in np.broadcast_arrays(a[:, :, None, k], b[:, None, :, k]))
-        sums = exact.fma(rounding, *terms, sums.ravel()).reshape(sums.shape)
+        left, right = (
+            to_fragments(np.array(x)).ravel() for x in np.broadcast_arrays(a[:, :, None, k], b[:, None, :, k])
+        )
+        sums = exact.fma(rounding, left, right, sums.ravel()).reshape(sums.shape)
     return list(sums)
 
 

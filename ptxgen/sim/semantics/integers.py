@@ -40,8 +40,8 @@ def _carry(batch: Batch) -> Array:
 def _with_carry(variant: Variant, subtract: bool) -> Callable[[Batch, Array, Array], Array]:
     """A sum or difference that may read and set the carry flag.
 
-    A difference is `a + ~b + 1`, so it sets the flag where there is no borrow. The manual says the opposite, but this is
-    what ptxas makes, and what nvcc's 128-bit division relies on.
+    A difference is `a + ~b + 1`, so it sets the flag where there is no borrow. The manual says the opposite, but this
+    is what ptxas makes, and what nvcc's 128-bit division relies on.
     """
     reads, sets = variant.name.partition(".")[0].endswith("c"), "cc" in variant.qualifiers
 

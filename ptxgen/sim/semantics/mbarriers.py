@@ -51,7 +51,7 @@ class Mbarriers:
             )
         memory = self._batch.memory
         memory.store(space, lanes, addresses, counts.astype(np.uint64).view(np.uint8).reshape(-1, _SIZE))
-        index = memory.locate_shared(space, lanes, addresses, _SIZE).index
+        index = memory.locate_shared(space, lanes, addresses, _SIZE).units
         if len(new := np.unique(index[self._slots[index] == 0])):
             self._slots[new] = len(self.state) + np.arange(len(new))
             self.state = np.concatenate([self.state, np.zeros(len(new), _STATE)])
@@ -61,7 +61,7 @@ class Mbarriers:
 
     def find(self, space: str, lanes: Array, addresses: Array) -> Array:
         memory = self._batch.memory
-        slots = self._slots[memory.locate_shared(space, lanes, addresses, _SIZE).index]
+        slots = self._slots[memory.locate_shared(space, lanes, addresses, _SIZE).units]
         if not (valid := self.state["valid"][slots]).all():
             first = valid.argmin()
             raise LaneFault(

@@ -15,7 +15,7 @@ from ptxgen.sim.semantics.base import Factory, last_type, nothing, space_of
 from ptxgen.sim.semantics.mbarriers import in_block
 from ptxgen.sim.spaces import GENERIC, RANGES, RANK_SHIFT
 from ptxgen.sim.step import Compute
-from ptxgen.sim.storage import Array, Mask, bytes_of
+from ptxgen.sim.storage import Array, Mask, bytes_of, repeated
 
 _STRONG = {"volatile", "relaxed", "acquire", "release"}
 _ALLOCA_BYTES = 1024
@@ -56,7 +56,7 @@ def _ld(variant: Variant) -> Compute:
         lanes = batch.active_lanes()
         if addresses.strides == (0,) and space in ("param", "const") and addresses[0] < RANGES["local"].start:
             row = batch.memory.load(space, lanes[:1], addresses[:1], size)  # Every lane reads the same.
-            columns = [np.broadcast_to(value, batch.size) for value in row.view(dtype).T]
+            columns = [repeated(value, batch.size) for value in row.view(dtype).T]
         else:
             columns = columns_of(batch, batch.memory.load(space, lanes, batch.pick(addresses), size, kind), dtype)
         if kind:
@@ -92,7 +92,7 @@ def run_of(lane: Any, address: Any, size: Any, unit: int) -> tuple[Array, Array]
     """One lane's access of `size` bytes, as a lane and an address for each `unit` of them."""
     if size % unit or size > 1 << 24:
         raise LaneFault(lane, f"gives a size of {size} bytes; it must be a multiple of {unit} that fits shared memory.")
-    return np.full(int(size) // unit, lane), address + np.arange(0, int(size), unit, address.dtype)
+    return np.full(int(size) // unit, lane), address + np.arange(0, int(size), unit, dtype=address.dtype)
 
 
 def _own_space(variant: Variant) -> str:

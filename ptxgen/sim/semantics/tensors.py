@@ -92,7 +92,7 @@ def _box(batch: Batch, lane: int, variant: Variant, operand: Any, shared: Any, o
     for axis, size, stride in zip(axes, tensor["global_dim"][1:], tensor["global_stride"].view(np.int64), strict=False):
         rows, inside = rows + axis * stride, inside & (axis >= 0) & (axis < size)
     addresses = (rows[:, None] + columns).ravel().view(np.uint64) + tensor["global_address"]
-    chunks = tensor_map.swizzled(tensor, shared + np.arange(0, len(rows) * pitch, CHUNK, shared.dtype))
+    chunks = tensor_map.swizzled(tensor, shared + np.arange(0, len(rows) * pitch, CHUNK, dtype=shared.dtype))
     return _Box(tensor, addresses, (inside[:, None] & (columns >= 0) & (columns < length)).ravel(), unit, chunks)
 
 
@@ -147,7 +147,8 @@ def _copy(variant: Variant) -> Compute:
 
 
 def _replace(variant: Variant) -> Compute:
-    space, (dtype, offset, *_) = space_of(variant, "a"), (TENSOR_MAP.fields or {})[variant.qualifiers[1]]
+    assert TENSOR_MAP.fields
+    space, (dtype, offset, *_) = space_of(variant, "a"), TENSOR_MAP.fields[variant.qualifiers[1]]
 
     def run(batch: Batch, a: Array, value: Array, axis: Array | None = None) -> None:
         lanes, maps = batch.active_lanes(), batch.pick(a)

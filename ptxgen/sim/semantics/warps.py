@@ -110,7 +110,7 @@ def _match(variant: Variant) -> Compute:
 
 def _redux(variant: Variant) -> Compute:
     operation, on_floats = chosen(variant, _REDUCTIONS), "f32" in variant.qualifiers
-    combine = floats.extreme_of_two(operation, variant.qualifiers) if on_floats else _REDUCTIONS[operation]
+    combine: Any = floats.extreme_of_two(operation, variant.qualifiers) if on_floats else _REDUCTIONS[operation]
 
     def run(batch: Batch, values: Array, members: Array) -> Any:
         partners = _partners(batch, members).reshape(-1, WARP_SIZE)
