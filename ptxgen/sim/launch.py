@@ -21,10 +21,11 @@ DEFAULT_MAX_STEPS = 1_000_000
 
 _BATCH_LANES = 1 << 15
 _BATCH_BYTES = 128 << 20
-_KEPT_BYTES = 31 << 20
-"""Once it has freed a block this large, glibc keeps freed arrays for reuse. Page faults would else triple the time."""
 _RESIDENT_LANES = 1 << 19
 """Blocks may wait for later ones, up to more threads than any GPU holds at once."""
+
+# Once it has freed a block this large, glibc keeps freed arrays for reuse. Page faults would else triple the time.
+np.empty(31 << 20, np.uint8)
 
 
 def plan(
@@ -43,7 +44,6 @@ def plan(
 
 
 def run(code: Code, launch: Launch, max_steps: int, *, sanitize: bool) -> None:
-    np.empty(_KEPT_BYTES, np.uint8)
     sanitizer = Sanitizer(code, launch) if sanitize else None
     try:
         _run(code, launch, max_steps, sanitizer)

@@ -17,7 +17,8 @@ BODIES = [
     """.local .b32 own[2]; .param .b32 got; st.local.u32 [own+4], %t; ld.global.u64 %base, [pointer];
     ld.u32 %r0, [%base]; call (got), twice, (%r0); ld.param.b32 %r1, [got]; atom.global.add.u32 %r2, [%out], %r1;""",
     """mov.u32 %r0, 0; again: st.shared.u32 [%s], %r0; bar.sync 0; shfl.sync.bfly.b32 %r1|%p1, %r0, 1, 31, -1;
-    add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 3; @%p0 bra again; ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r2}, [tile];
+    add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 3; @%p0 bra again;
+    ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r2}, [tile];
     mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%r3, %r4}, {%r2}, {%r1}, {0, 0}; st.global.u32 [%out], %r3;""",
     """setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared.b64 [tile+512], 1; bar.sync 0;
     @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [tile+512], 256;
