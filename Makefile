@@ -29,6 +29,7 @@ bench: .venv/has-dev
 	$(BIN)/python tools/bench_convert.py
 	$(BIN)/python tools/bench_builder.py
 	$(BIN)/python tools/bench_sim.py
+	$(BIN)/python tools/bench_launch.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

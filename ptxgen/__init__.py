@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.function import func
 from ptxgen.builder.kernel import Kernel, kernel
-from ptxgen.builder.pointers import Ptr, PtrVar
+from ptxgen.builder.pointers import Ptr, PtrVar, TensorMap
 from ptxgen.builder.values import Reg, Var
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import TARGETS, Target
@@ -65,9 +65,13 @@ from ptxgen.isa.types import (
 )
 
 if TYPE_CHECKING:
-    from ptxgen.runtime.device import Array, Device, Function
+    from ptxgen.runtime.array import Array
+    from ptxgen.runtime.device import Device
+    from ptxgen.runtime.function import Function
+    from ptxgen.runtime.module import Module
     from ptxgen.runtime.select import get_device
     from ptxgen.runtime.simulator import Simulator
+    from ptxgen.runtime.streams import Event, Graph, Stream
     from ptxgen.sim.tracer import Trace
 
 __all__ = [
@@ -75,14 +79,19 @@ __all__ = [
     "Array",
     "Builder",
     "Device",
+    "Event",
     "Function",
+    "Graph",
     "Kernel",
+    "Module",
     "Program",
     "Ptr",
     "PtrVar",
     "Reg",
     "Simulator",
+    "Stream",
     "Target",
+    "TensorMap",
     "Trace",
     "Var",
     "b8",
@@ -140,10 +149,14 @@ __all__ = [
 
 # These need NumPy, which writing a kernel does not.
 _RUNTIME = {
-    "Array": "runtime.device",
+    "Array": "runtime.array",
     "Device": "runtime.device",
-    "Function": "runtime.device",
+    "Event": "runtime.streams",
+    "Function": "runtime.function",
+    "Graph": "runtime.streams",
+    "Module": "runtime.module",
     "Simulator": "runtime.simulator",
+    "Stream": "runtime.streams",
     "Trace": "sim.tracer",
     "get_device": "runtime.select",
 }

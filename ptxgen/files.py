@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ptxgen.errors import InputError
 
-MAX_TEXT_BYTES = 64 << 20
+MAX_FILE_BYTES = 64 << 20
 
 
 def clean_text(text: str) -> str:
@@ -17,16 +17,24 @@ def clean_text(text: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, with any line endings."""
+    return decode_text(read_bytes(path), path)
+
+
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError:
         raise InputError(f"Cannot read {str(path)!r}: that is not a file name.") from None
-    if len(data) > MAX_TEXT_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file; split it.")
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a file; split it.")
+    return data
+
+
+def decode_text(data: bytes, path: object) -> str:
+    """UTF-8, or UTF-16 with a byte order mark, with any line endings."""
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return clean_text(data.decode("utf-16" if utf16 else "utf-8"))

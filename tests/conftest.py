@@ -1,13 +1,19 @@
+import shutil
+
 import pytest
+import stand_in
 
 import ptxgen
+from ptxgen.driver import library
 from ptxgen.errors import NoGpuError
+from ptxgen.runtime import cuda_kernels, select
 
 
 @pytest.fixture(autouse=True)
-def _simulator_by_default(monkeypatch):
+def _environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("PTXGEN_DEVICE", "sim")
     monkeypatch.setenv("PTXGEN_SANITIZE", "1")
+    monkeypatch.setenv("PTXGEN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 @pytest.fixture(scope="session")
@@ -15,15 +21,54 @@ def sim():
     return ptxgen.Simulator(sanitize=True)
 
 
-@pytest.fixture(scope="session", params=["sim", "gpu"])
-def device(request, sim):
-    """The simulator, and then a GPU where there is one."""
-    if request.param == "sim":
-        return sim
+def real_gpu():
     try:
         return ptxgen.get_device("cuda")
     except NoGpuError:
         pytest.skip("there is no GPU")
+
+
+@pytest.fixture(scope="session", params=["sim", "gpu"])
+def device(request, sim):
+    """The simulator, and then a GPU where there is one."""
+    return sim if request.param == "sim" else real_gpu()
+
+
+@pytest.fixture(scope="session")
+def libcuda(tmp_path_factory):
+    return stand_in.build(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def driver(libcuda, tmp_path, monkeypatch):
+    """A fresh copy of the stand-in, whose GPUs are `cuda:N` for the test."""
+    path = shutil.copy(libcuda, tmp_path)
+    fake, assemble = stand_in.StandIn(path), cuda_kernels.cached_assembly
+
+    def assemble_and_tell(assembler, program, target):
+        fake.sources[(assembly := assemble(assembler, program, target)).cubin] = program
+        return assembly
+
+    monkeypatch.setattr(cuda_kernels, "cached_assembly", assemble_and_tell)
+    monkeypatch.setattr(library, "library_names", lambda: (str(tmp_path / "absent.so"), str(path)))
+    monkeypatch.setattr(select, "_DEVICES", {key: d for key, d in select._DEVICES.items() if not isinstance(key, int)})
+    library.load_driver.cache_clear()
+    yield fake
+    library.load_driver.cache_clear()
+    select._first_gpu.cache_clear()
+    assert fake.crashes == []
+
+
+@pytest.fixture
+def gpu(driver):
+    """The stand-in's first."""
+    return ptxgen.get_device("cuda")
+
+
+@pytest.fixture(params=["sim", "stand-in", "gpu"])
+def backend(request, sim):
+    """A device on each of the three back ends."""
+    return {"sim": lambda: sim, "stand-in": lambda: request.getfixturevalue("gpu"), "gpu": real_gpu}[request.param]()
 
 
 @pytest.fixture(scope="session")

@@ -86,7 +86,7 @@ class Base:
     def var(self, first: Any, initial: Any = None, /, *, name: str | None = None) -> Var[Any] | PtrVar[Any]:
         """A variable, which always starts with a value. `name` shows in the PTX."""
         if isinstance(first, Ptr):
-            return PtrVar(first.element, first.space, self.var(first.address, name=name))
+            return PtrVar(first.element, first.space, self.var(first.address, name=name), demands=first._demands)
         type_, initial = (first.type, first) if isinstance(first, Reg) else (first, initial)
         if initial is None:
             raise BuildError("A variable needs a type and a first value, as in k.var(f32, 0.0), or a register.")

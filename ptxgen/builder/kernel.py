@@ -5,19 +5,22 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Unpack, get_args, get_origin, get_type_hints, overload
 
+from attrs import evolve
+
 from ptxgen.builder.bounds import Bounds, directives
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.emitter import Emitter, require_identifier
 from ptxgen.builder.origin import authors_traceback
 from ptxgen.builder.params import Param
-from ptxgen.builder.pointers import ARGUMENT_ALIGNMENT, Ptr
+from ptxgen.builder.pointers import ARGUMENT_ALIGNMENT, Demands, Ptr, TensorMap
 from ptxgen.builder.rebinding import RebindingError
 from ptxgen.builder.unit import Unit
 from ptxgen.builder.values import Reg, compute
 from ptxgen.errors import BuildError, InputError, Location, PtxgenError, unknown
 from ptxgen.ir import nodes
 from ptxgen.ir.printer import print_module
-from ptxgen.ir.program import Argument, Manifest, ParamValue, Program
+from ptxgen.ir.program import TENSOR_MAP, Argument, Manifest, ParamValue, Program
+from ptxgen.isa.needs import HOPPER
 from ptxgen.isa.targets import Target, get_target, parse_version
 from ptxgen.isa.types import TYPES, b8, plain, pred, u64
 
@@ -91,7 +94,7 @@ class Kernel:
         arguments = self._signature[0]
         unit = Unit(target, None if self._ptx is None else parse_version(self._ptx))
         tuning = directives(self._bounds, params, unit)
-        declared = tuple(nodes.Variable("param", str(plain(TYPES[a.type])), f"{self.name}_{a.name}") for a in arguments)
+        declared = tuple(_declared(argument, f"{self.name}_{argument.name}") for argument in arguments)
 
         emitter = Emitter(unit)
         builder = Builder(emitter)
@@ -110,7 +113,7 @@ class Kernel:
             target=str(target),
             ptx_version=str(unit.version),
             params=params,
-            arguments=arguments,
+            arguments=tuple(map(_with_demands, arguments, values)),
             block=tuning.get("reqntid"),
             dynamic_shared=unit.dynamic_shared,
             cluster=tuning.get("reqnctapercluster"),
@@ -151,6 +154,8 @@ def _argument(parameter: inspect.Parameter, annotation: Any) -> Argument:
     generic, (inner, *_) = get_origin(annotation) or annotation, get_args(annotation) or (Any,)
     typed = inner in TYPES.values() and inner is not pred
     if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        if generic is TensorMap:
+            return Argument(name, TENSOR_MAP)
         if generic is Ptr and (typed or inner is Any):
             return Argument(name, "u64", str(inner) if typed else "any")
         if generic is Reg and typed:
@@ -161,9 +166,25 @@ def _argument(parameter: inspect.Parameter, annotation: Any) -> Argument:
     )
 
 
+def _declared(argument: Argument, name: str) -> nodes.Variable:
+    if argument.type == TENSOR_MAP:
+        return nodes.Variable("param", "b8", name, dims=(128,), align=64)
+    return nodes.Variable("param", str(plain(TYPES[argument.type])), name)
+
+
+def _with_demands(argument: Argument, value: Reg[Any] | Ptr[Any]) -> Argument:
+    if isinstance(value, Ptr) and (demands := value._demands):
+        return evolve(argument, alignment=demands.alignment, least_bytes=demands.least_bytes)
+    return argument
+
+
 def _load(emitter: Emitter, argument: Argument, param: nodes.Variable) -> Reg[Any] | Ptr[Any]:
+    if argument.type == TENSOR_MAP:
+        emitter.unit.need("A tensor map", HOPPER)
+        address = compute(emitter, u64, "mov.u64", param.name)
+        return TensorMap(b8, "generic", compute(emitter, u64, "cvta.param.u64", address._name))
     value = compute(emitter, TYPES[argument.type], f"ld.param.{param.type}", nodes.Address(param.name))
     if argument.points_to is None:
         return value
     base = compute(emitter, u64, "cvta.to.global.u64", value._name)
-    return Ptr(TYPES.get(argument.points_to, b8), "global", base, 0, ARGUMENT_ALIGNMENT)
+    return Ptr(TYPES.get(argument.points_to, b8), "global", base, 0, ARGUMENT_ALIGNMENT, demands=Demands(base))

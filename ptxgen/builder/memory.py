@@ -124,9 +124,8 @@ class Memory(Base):
         """The generic address of a pointer, which can stand for any state space."""
         if require_pointer(pointer).space == "generic":
             return pointer.get()
-        return Ptr(
-            pointer.element, "generic", compute(self._emitter, u64, f"cvta.{pointer.space}.u64", self._wide(pointer))
-        )
+        address = compute(self._emitter, u64, f"cvta.{pointer.space}.u64", self._wide(pointer))
+        return Ptr(pointer.element, "generic", address, demands=pointer._demands)
 
     def cvta_to(self, space: Space, pointer: Ptr[T]) -> Ptr[T]:
         """A generic pointer as one into the space where it points."""

@@ -3,26 +3,37 @@
 import numbers
 from typing import Any, Generic, NoReturn, Self
 
+from attrs import define
+
 from ptxgen.builder.emitter import Emitter
 from ptxgen.builder.values import Reg, T, U, Var, compute, require_type, use
 from ptxgen.errors import BuildError
 from ptxgen.ir.nodes import Address
-from ptxgen.isa.types import Type, integer_range, is_integer, s32, s64, sized
+from ptxgen.isa.types import Type, b8, integer_range, is_integer, s32, s64, sized
 
 ARGUMENT_ALIGNMENT = 128
-"""An argument is taken to be aligned for any access, as every allocation is."""
+"""An argument is taken to be aligned for any access; a launch checks it against the widest."""
 
 _OFFSETS = integer_range(s32)
+
+
+@define
+class Demands:
+    """What a kernel's accesses ask of the array behind one of its arguments."""
+
+    base: Reg[Any]
+    alignment: int = 1
+    least_bytes: int = 0
 
 
 class Ptr(Generic[T]):
     """An immutable address in a state space. `ptr + n` is `n` elements further on.
 
     The register `_base` is known to be a multiple of `_multiple` and, if there is an `_extent`, to have that range of
-    offsets around it.
+    offsets around it. `_demands` are those of the argument that it comes from.
     """
 
-    __slots__ = ("_base", "_extent", "_multiple", "_offset", "_region", "element", "space")
+    __slots__ = ("_base", "_demands", "_extent", "_multiple", "_offset", "_region", "element", "space")
     __array_ufunc__ = None
 
     def __init__(
@@ -33,11 +44,13 @@ class Ptr(Generic[T]):
         offset: int = 0,
         multiple: int = 1,
         extent: range | None = None,
+        demands: Demands | None = None,
     ) -> None:
         if element.kind == "pred":
             raise BuildError("Memory cannot hold a pred; store a u8 made with k.selp.")
         self.element, self.space, self._base, self._offset = element, space, base, offset
         self._multiple, self._extent, self._region = multiple, extent, base._region.emitter.region
+        self._demands = demands
 
     def get(self) -> "Ptr[T]":
         """The address as of now."""
@@ -51,18 +64,22 @@ class Ptr(Generic[T]):
     def view(self, element: type[U]) -> "Ptr[U]":
         """The same address, holding another type."""
         now = self._now()
-        return Ptr(require_type(element), now.space, now._base, now._offset, now._multiple, now._extent)
+        return Ptr(require_type(element), now.space, now._base, now._offset, now._multiple, now._extent, now._demands)
 
     def sized(self, count: int) -> "Ptr[T]":
-        """The same address, declared to hold `count` elements: a constant index outside them is refused."""
+        """The same address, declared to hold `count` elements: a constant index outside them is refused.
+
+        So is, at launch, an array that is too small for it.
+        """
         if not isinstance(count, numbers.Integral) or count < 0:
             raise BuildError(f"A size is a constant of 0 or more, not {count!r}.")
         now = self._now()
         size = int(count) * self.element.bits // 8
         now._require_inside(size)
-        return Ptr(
-            now.element, now.space, now._base, now._offset, now._multiple, range(now._offset, now._offset + size)
-        )
+        extent, demands = range(now._offset, now._offset + size), now._demands
+        if demands and demands.base is now._base:
+            demands.least_bytes = max(demands.least_bytes, extent.stop)
+        return Ptr(now.element, now.space, now._base, now._offset, now._multiple, extent, demands)
 
     @property
     def address(self) -> Reg[Any]:
@@ -83,7 +100,8 @@ class Ptr(Generic[T]):
     def _moved(self, index: object, stride: int) -> "Ptr[T]":
         if type(index) is int or (not isinstance(index, Reg) and isinstance(index, numbers.Integral)):
             now = self._now()
-            return Ptr(now.element, now.space, now._base, now._offset + int(index) * stride, now._multiple, now._extent)
+            offset = now._offset + int(index) * stride
+            return Ptr(now.element, now.space, now._base, offset, now._multiple, now._extent, now._demands)
         if not isinstance(index, Reg) or not is_integer(index.type):
             raise BuildError(f"A pointer moves by a whole number or an integer register, not by {index!r}.")
         emitter, address = self._region.emitter, self._base.type
@@ -96,7 +114,7 @@ class Ptr(Generic[T]):
                 resized = sized(index.type.kind, address.bits)
                 name = compute(emitter, resized, f"cvt.{resized}.{index.type}", name)._name
             base = compute(emitter, address, f"mad.lo.s{address.bits}", name, stride, start)
-        return Ptr(self.element, self.space, base, self._offset, multiple)
+        return Ptr(self.element, self.space, base, self._offset, multiple, None, self._demands)
 
     def _use(self, emitter: Emitter) -> str:
         if self._region.open_in is not emitter:
@@ -113,6 +131,8 @@ class Ptr(Generic[T]):
             )
         if self._extent is not None:
             self._require_inside(size)
+        if self._demands and alignment > self._demands.alignment:
+            self._demands.alignment = alignment
         return Address(name, offset) if offset in _OFFSETS else Address(self.address._name)
 
     def _require_inside(self, size: int) -> None:
@@ -142,7 +162,7 @@ class PtrVar(Ptr[T]):
     _base: Var[Any]
 
     def get(self) -> Ptr[T]:
-        return Ptr(self.element, self.space, self._base.get())
+        return Ptr(self.element, self.space, self._base.get(), demands=self._demands)
 
     def set(self, pointer: Ptr[T]) -> None:
         self._base.set(require_pointer(pointer, self.space, self.element).address)
@@ -154,6 +174,12 @@ class PtrVar(Ptr[T]):
     def __isub__(self, index: Reg[Any] | int) -> Self:
         self.set(Ptr(self.element, self.space, self._base) - index)
         return self
+
+
+class TensorMap(Ptr[b8]):
+    """Annotates an argument that is a tensor map, passed by value. In the kernel it is a pointer to that."""
+
+    __slots__ = ()
 
 
 def require_pointer(pointer: object, space: str | None = None, element: Type | None = None) -> Ptr[Any]:

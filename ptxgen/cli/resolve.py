@@ -25,7 +25,7 @@ def say(message: str) -> None:
 
 
 def catalogue() -> dict[str, Kernel]:
-    from ptxgen.kernels import CATALOGUE  # Imports NumPy, which --help can do without.
+    from ptxgen.kernels import CATALOGUE  # --help can do without it.
 
     return CATALOGUE
 

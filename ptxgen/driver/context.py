@@ -1,140 +1,163 @@
-"""A GPU's primary context: its memory, modules and launches. All work goes to the legacy stream, in order."""
+"""A GPU's primary context: making it current, and releasing what was made in it."""
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from enum import IntEnum
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
+from ptxgen.driver.declarations import Constant
 from ptxgen.driver.library import Driver
 from ptxgen.driver.status import STICKY, Status
 from ptxgen.errors import DriverError, NoGpuError
 
-_LEGACY_STREAM = None
-_LOG_BYTES = 1 << 16
+SPARE_BYTES = 256 << 20
+"""How much that is no longer used may be kept before the GPU is waited for, so as to release it."""
+_LEAST_WEIGHT = SPARE_BYTES // 64
 
 
-class Constant(IntEnum):
-    """Named as in cuda.h, after `CU_`."""
+class Handle:
+    """Something of a device's, which is released with the last reference."""
 
-    DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
-    DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
-    FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-    JIT_INFO_LOG_BUFFER = 3
-    JIT_INFO_LOG_BUFFER_SIZE_BYTES = 4
-    JIT_ERROR_LOG_BUFFER = 5
-    JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6
-    JIT_LOG_VERBOSE = 12
-    JIT_GENERATE_LINE_INFO = 13
+    __slots__ = ("__weakref__", "_release", "value")
+
+    def __init__(self, value: Any, release: Callable[[Any], object] | None = None) -> None:
+        self.value, self._release = value, release
+
+    def __del__(self) -> None:
+        if self._release:
+            self._release(self.value)
+
+
+class _Garbage(NamedTuple):
+    call: str | None
+    value: object
+    weight: int
 
 
 class Context:
-    """The context that PyTorch and CuPy use too. It is retained for good, since the last release would reset it."""
+    """The context that PyTorch and CuPy use too. It is retained for good, since the last release would reset it.
 
-    def __init__(self, driver: Driver, ordinal: int) -> None:
+    `is_capturing` tells whether a graph is being captured, which waiting for the GPU would break.
+    """
+
+    def __init__(self, driver: Driver, ordinal: int, is_capturing: Callable[[], bool]) -> None:
         count = driver.query("cuDeviceGetCount")
         if ordinal >= count:
             raise NoGpuError(f"There is no cuda:{ordinal}; the driver sees {count} GPU(s), numbered from 0.")
-        self._driver = driver
-        self._process = os.getpid()
-        device = driver.query("cuDeviceGet", ordinal)
+        self.driver, self._ordinal, self._is_capturing = driver, ordinal, is_capturing
+        self._device = driver.query("cuDeviceGet", ordinal)
         name = ctypes.create_string_buffer(256)
-        driver.call("cuDeviceGetName", name, len(name), device)
+        driver.call("cuDeviceGetName", name, len(name), self._device)
         self.name = name.value.decode(errors="replace")
-        major = driver.query("cuDeviceGetAttribute", Constant.DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-        minor = driver.query("cuDeviceGetAttribute", Constant.DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-        self.sm = 10 * major + minor
-        self._handle = driver.query("cuDevicePrimaryCtxRetain", device)
+        major = self.attribute(Constant.DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+        self.sm = 10 * major + self.attribute(Constant.DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+        self.handle = driver.query("cuDevicePrimaryCtxRetain", self._device)
+        self.handle_bytes = bytearray(ctypes.c_void_p(self.handle))
+        """For the quick way to launch, which compares these."""
+        self._garbage: deque[_Garbage] = deque()
+        self._garbage_weight = 0
+        _CONTEXTS.add(self)
+
+    def attribute(self, attribute: Constant) -> int:
+        return self.driver.query("cuDeviceGetAttribute", attribute, self._device)
 
     @contextmanager
-    def _current(self) -> Iterator[Driver]:
-        """The current context is per thread, and other libraries change it; leave it as it was found."""
-        if os.getpid() != self._process:
-            raise DriverError("CUDA cannot be used in a forked child; start processes with the `spawn` method.")
-        driver = self._driver
-        foreign = driver.query("cuCtxGetCurrent") != self._handle
-        if foreign:
-            driver.call("cuCtxPushCurrent_v2", self._handle)
+    def current(self) -> Iterator[Driver]:
+        """Each thread has its own current context, and other libraries change it, so it is left as it was found.
+
+        A thread that has none keeps that of GPU 0, which CUDA's runtime would give it anyway.
+        """
+        driver = self.driver
+        found = driver.query("cuCtxGetCurrent")
+        if not found and not self._ordinal:
+            driver.call("cuCtxSetCurrent", found := self.handle)
+        if found == self.handle:
+            yield driver
+            return
+        driver.call("cuCtxPushCurrent_v2", self.handle)
         try:
             yield driver
         finally:
-            if foreign:
-                driver.query("cuCtxPopCurrent_v2")
+            self._restore("cuCtxPopCurrent_v2", ctypes.c_void_p())
 
-    def _release(self, call: str, handle: int) -> None:
-        """There is nothing left to release in a forked child, a lost context or a driver that has shut down."""
-        if os.getpid() != self._process:
-            return
+    @contextmanager
+    def beside_captures(self) -> Iterator[Driver]:
+        """For allocating, loading and querying, which would else break any graph that PyTorch is capturing."""
+        with self.current() as driver:
+            mode = ctypes.c_int(Constant.STREAM_CAPTURE_MODE_RELAXED)
+            driver.call("cuThreadExchangeStreamCaptureMode", mode)
+            try:
+                yield driver
+            finally:
+                self._restore("cuThreadExchangeStreamCaptureMode", mode)
+
+    def _restore(self, call: str, argument: object) -> None:
+        """Put the thread's state back. That is worth a second try."""
         try:
-            with self._current() as driver:
-                driver.call("cuCtxSynchronize")  # A launch may still be using it.
-                driver.call(call, handle)
-        except DriverError as error:
-            if error.status not in STICKY and error.status != Status.DEINITIALIZED:
-                raise
+            self.driver.call(call, argument)
+        except DriverError:
+            self.driver.call(call, argument)
+            raise
+
+    def call(self, name: str, *arguments: object, allowed: int = 0) -> bool:
+        with self.current() as driver:
+            return driver.call(name, *arguments, allowed=allowed)
+
+    def query(self, name: str, *arguments: object) -> int:
+        with self.current() as driver:
+            return driver.query(name, *arguments)
+
+    def create(self, name: str, *arguments: object, release: str, size: int | None = None) -> Handle:
+        """What has a `size`, even of 0, may be in use by the GPU: it is released only after a wait."""
+        with self.beside_captures() as driver:
+            return Handle(driver.query(name, *arguments), lambda value: self.discard(release, value, size))
+
+    def discard(self, call: str | None, value: object, size: int | None) -> None:
+        """It raises nothing, since the garbage collector calls it. What fails is tried again by `synchronize`."""
+        if sys.is_finalizing() or self.driver.forked:
+            return
+        with suppress(DriverError):
+            if call and size is None:
+                self.call(call, value)
+                return
+        self._garbage.append(garbage := _Garbage(call, value, max(size or 0, _LEAST_WEIGHT)))
+        self._garbage_weight += garbage.weight
+        if self._garbage_weight > SPARE_BYTES and not self._is_capturing():
+            with suppress(DriverError):
+                self.synchronize()
 
     def synchronize(self) -> None:
-        with self._current() as driver:
-            driver.call("cuCtxSynchronize")
-
-    def allocate(self, size: int) -> int:
-        with self._current() as driver:
-            return driver.query("cuMemAlloc_v2", size)
-
-    def free(self, address: int) -> None:
-        self._release("cuMemFree_v2", address)
-
-    def clear(self, address: int, size: int) -> None:
-        with self._current() as driver:
-            driver.call("cuMemsetD8Async", address, 0, size, _LEGACY_STREAM)
-
-    def upload(self, address: int, host: int, size: int) -> None:
-        self._copy("cuMemcpyHtoDAsync_v2", address, host, size)
-
-    def download(self, host: int, address: int, size: int) -> None:
-        self._copy("cuMemcpyDtoHAsync_v2", host, address, size)
-
-    def _copy(self, call: str, destination: int, source: int, size: int) -> None:
-        with self._current() as driver:
-            driver.call(call, destination, source, size, _LEGACY_STREAM)
-            driver.call("cuStreamSynchronize", _LEGACY_STREAM)
-
-    def load_module(self, ptx: str, line_info: bool = False) -> tuple[int, str]:
-        """Compile PTX with the driver's JIT; returns the module and the JIT's log."""
-        info, errors = ctypes.create_string_buffer(_LOG_BYTES), ctypes.create_string_buffer(_LOG_BYTES)
-        options = {  # A number goes in its slot, not behind a pointer.
-            Constant.JIT_INFO_LOG_BUFFER: ctypes.addressof(info),
-            Constant.JIT_INFO_LOG_BUFFER_SIZE_BYTES: _LOG_BYTES,
-            Constant.JIT_ERROR_LOG_BUFFER: ctypes.addressof(errors),
-            Constant.JIT_ERROR_LOG_BUFFER_SIZE_BYTES: _LOG_BYTES,
-            Constant.JIT_LOG_VERBOSE: 1,
-            Constant.JIT_GENERATE_LINE_INFO: int(line_info),
-        }
-        keys, values = (ctypes.c_int * len(options))(*options), (ctypes.c_void_p * len(options))(*options.values())
+        """Wait for all work, and release what was discarded before that."""
+        due: list[_Garbage] = []
+        with suppress(IndexError):
+            while True:
+                due.append(self._garbage.popleft())
+        self._garbage_weight = 0
         try:
-            with self._current() as driver:
-                module = driver.query("cuModuleLoadDataEx", ptx.encode() + b"\0", len(options), keys, values)
+            with self.beside_captures() as driver:
+                driver.call("cuCtxSynchronize")
+                while due:
+                    if due[-1].call:
+                        driver.call(due[-1].call, due[-1].value)
+                    due.pop()
         except DriverError as error:
-            log = errors.value.decode(errors="replace").strip()
-            raise DriverError(f"{error}\nThe JIT's log:\n{log}" if log else str(error), error.status) from None
-        return module, info.value.decode(errors="replace")
+            if error.status not in STICKY and error.status != Status.DEINITIALIZED:
+                self._garbage.extend(due)
+            raise
 
-    def unload_module(self, module: int) -> None:
-        self._release("cuModuleUnload", module)
 
-    def function(self, module: int, name: str) -> int:
-        with self._current() as driver:
-            return driver.query("cuModuleGetFunction", module, name.encode())
+_CONTEXTS: weakref.WeakSet[Context] = weakref.WeakSet()
 
-    def allow_shared(self, function: int, size: int) -> None:
-        """Opt in to dynamic shared memory beyond the default 48 KiB."""
-        with self._current() as driver:
-            driver.call("cuFuncSetAttribute", function, Constant.FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
 
-    def launch(
-        self, function: int, grid: Sequence[int], block: Sequence[int], shared: int, arguments: Sequence[bytes]
-    ) -> None:
-        buffers = [ctypes.create_string_buffer(argument, len(argument)) for argument in arguments]
-        pointers = (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers)) if buffers else None
-        with self._current() as driver:
-            driver.call("cuLaunchKernel", function, *grid, *block, shared, _LEGACY_STREAM, pointers, None)
+def _disown() -> None:
+    """No context is current in a forked child, so that even the quick way to launch meets the driver's check."""
+    for context in _CONTEXTS:
+        context.handle_bytes.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

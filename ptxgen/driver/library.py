@@ -1,76 +1,74 @@
 """Finding libcuda and calling into it."""
 
 import ctypes
+import os
 import sys
-from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from ctypes import c_char_p, c_int
 from functools import cache
 from typing import Any
 
+from ptxgen.driver.declarations import SIGNATURES
 from ptxgen.driver.status import Status, advice
 from ptxgen.errors import DriverError, NoGpuError
 
-# Plain libcuda.so may be the toolkit's link stub. The second name is WSL's.
-LIBRARY_NAMES = ("nvcuda.dll",) if sys.platform == "win32" else ("libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1")
+Release = tuple[int, int]
+"""A version of CUDA."""
 
-_INT_OUT, _HANDLE_OUT = POINTER(c_int), POINTER(c_void_p)
 
-# cuda.h renames calls by macro, and the bare export keeps the old ABI; these are the exact names.
-SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "cuInit": (c_uint,),
-    "cuDriverGetVersion": (_INT_OUT,),
-    "cuGetErrorName": (c_int, POINTER(c_char_p)),
-    "cuGetErrorString": (c_int, POINTER(c_char_p)),
-    "cuDeviceGetCount": (_INT_OUT,),
-    "cuDeviceGet": (_INT_OUT, c_int),
-    "cuDeviceGetName": (c_char_p, c_int, c_int),
-    "cuDeviceGetAttribute": (_INT_OUT, c_int, c_int),
-    "cuDevicePrimaryCtxRetain": (_HANDLE_OUT, c_int),
-    "cuCtxGetCurrent": (_HANDLE_OUT,),
-    "cuCtxPushCurrent_v2": (c_void_p,),
-    "cuCtxPopCurrent_v2": (_HANDLE_OUT,),
-    "cuCtxSynchronize": (),
-    "cuModuleLoadDataEx": (_HANDLE_OUT, c_void_p, c_uint, _INT_OUT, POINTER(c_void_p)),
-    "cuModuleGetFunction": (_HANDLE_OUT, c_void_p, c_char_p),
-    "cuModuleUnload": (c_void_p,),
-    "cuFuncSetAttribute": (c_void_p, c_int, c_int),
-    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, POINTER(c_void_p), POINTER(c_void_p)),
-    "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
-    "cuMemFree_v2": (c_uint64,),
-    "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
-    "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
-    "cuMemsetD8Async": (c_uint64, c_ubyte, c_size_t, c_void_p),
-    "cuStreamSynchronize": (c_void_p,),
-}
+def library_names(platform: str = sys.platform) -> tuple[str, ...]:
+    """Plain libcuda.so may be the toolkit's link stub. The second name is WSL's."""
+    return ("nvcuda.dll",) if platform == "win32" else ("libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1")
 
 
 class Driver:
     """An initialised libcuda. Each call is bound on first use, so that an old driver loses only what it lacks."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
+        self.name = library._name
         self._library = library
         self._functions: dict[str, Any] = {}
+        self._process = os.getpid()
         try:
             self.call("cuInit", 0)
+            major, rest = divmod(self.query("cuDriverGetVersion"), 1000)
         except DriverError as error:
             raise NoGpuError(f"The CUDA driver cannot start: {error}") from None
+        self.release: Release = major, rest // 10
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def require(self, release: Release, what: str) -> None:
+        if self.release < release:
+            raise DriverError(
+                "{} needs a driver for CUDA {}.{}, and this one is for {}.{}; install a newer one.".format(
+                    what, *release, *self.release
+                ),
+                Status.NOT_SUPPORTED,
+            )
+
+    def untyped(self, name: str, *, blocks: bool = True) -> Any:
+        """The function without `argtypes`, which is quicker. It must be given ctypes objects alone, never an int."""
+        try:
+            return (self._library if blocks else ctypes.PyDLL(self.name, handle=self._library._handle))[name]
+        except AttributeError:
+            raise DriverError(f"The CUDA driver has no {name}; install a newer one.") from None
 
     def _function(self, name: str) -> Any:
         if name not in self._functions:
-            try:
-                function = self._library[name]
-            except AttributeError:
-                raise DriverError(f"The CUDA driver has no {name}; install a newer one.") from None
+            function = self.untyped(name)
             function.argtypes, function.restype = SIGNATURES[name], c_int
             self._functions[name] = function
         return self._functions[name]
 
-    def call(self, name: str, *arguments: object) -> None:
-        if status := self._function(name)(*arguments):
-            summary = f"{self._text('cuGetErrorName', status)} ({status}): {self._text('cuGetErrorString', status)}"
-            message = f"{name} failed with {summary}.\n{advice(status)}".strip()
-            if status == Status.UNSUPPORTED_PTX_VERSION:
-                message += " This one supports CUDA {}.{}.".format(*self.version())
-            raise DriverError(message, status)
+    def call(self, name: str, *arguments: object, allowed: int = 0) -> bool:
+        """Whether it succeeded; a failure other than `allowed` is raised."""
+        if self.forked:
+            raise DriverError("CUDA cannot be used in a forked child; start processes with the `spawn` method.")
+        if (status := self._function(name)(*arguments)) and status != allowed:
+            raise self.error(name, status)
+        return not status
 
     def query(self, name: str, *arguments: object) -> int:
         """Call a function that returns a value through its first argument."""
@@ -78,9 +76,9 @@ class Driver:
         self.call(name, ctypes.byref(result), *arguments)
         return int(result.value or 0)
 
-    def version(self) -> tuple[int, int]:
-        major, rest = divmod(self.query("cuDriverGetVersion"), 1000)
-        return major, rest // 10
+    def error(self, name: str, status: int) -> DriverError:
+        summary = f"{self._text('cuGetErrorName', status)} ({status}): {self._text('cuGetErrorString', status)}"
+        return DriverError(f"{name} failed with {summary}.\n{advice(status)}".strip(), status)
 
     def _text(self, name: str, status: int) -> str:
         text = c_char_p()
@@ -92,11 +90,12 @@ class Driver:
 def load_driver() -> Driver:
     loader = getattr(ctypes, "WinDLL", ctypes.CDLL)
     reasons = []
-    for name in LIBRARY_NAMES:
+    for name in library_names():
         try:
             library = loader(name)
         except OSError as error:
             reasons.append(error)
         else:
             return Driver(library)
-    raise NoGpuError(f"No CUDA driver was found ({reasons[0]}).")
+    way_out = "macOS has none" if sys.platform == "darwin" else "install NVIDIA's, or give the container the GPU"
+    raise NoGpuError(f"No CUDA driver was found ({reasons[0]}); {way_out}.")

@@ -7,7 +7,7 @@ from typing import TypeVar
 from attrs import evolve
 
 from ptxgen.errors import InputError
-from ptxgen.files import MAX_TEXT_BYTES, clean_text
+from ptxgen.files import MAX_FILE_BYTES, clean_text
 from ptxgen.ir import expressions, nodes
 from ptxgen.ir.lexer import Token, Tokens
 from ptxgen.isa.targets import Version
@@ -26,8 +26,8 @@ _Item = TypeVar("_Item")
 
 def parse(text: str, source: str = "<ptx>") -> nodes.Module:
     """`source` names the text in errors."""
-    if len(text) > MAX_TEXT_BYTES:
-        raise InputError(f"This is over the limit of {MAX_TEXT_BYTES >> 20} MiB for PTX; split it.", f"{source}:")
+    if len(text) > MAX_FILE_BYTES:
+        raise InputError(f"This is over the limit of {MAX_FILE_BYTES >> 20} MiB for PTX; split it.", f"{source}:")
     return _Parser(Tokens(clean_text(text), source)).module()
 
 

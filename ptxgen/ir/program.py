@@ -19,6 +19,8 @@ from ptxgen.ir.scope import Scope, Symbol, walk
 from ptxgen.isa.targets import TARGETS, Dim3, Target, get_target
 
 MANIFEST_FORMAT = 1
+TENSOR_MAP = "tensormap"
+"""The type of an argument that is a tensor map."""
 
 ParamValue = bool | int | float | str
 
@@ -30,6 +32,10 @@ class Argument:
     name: str
     type: str
     points_to: str | None = None
+    alignment: int = 1
+    """That of the widest access through a pointer, in bytes."""
+    least_bytes: int = 0
+    """What the kernel declares a pointer to hold."""
 
 
 @frozen

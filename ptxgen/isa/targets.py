@@ -27,6 +27,11 @@ class Version(NamedTuple):
         major, minor = text.split(".")
         return cls(int(major), int(minor))
 
+    @property
+    def cuda(self) -> tuple[int, int]:
+        """The release of CUDA whose driver first compiles it."""
+        return self.major + 4, self.minor + (self.major == 8 and self.minor > 5)
+
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}"
 
@@ -51,6 +56,8 @@ class Target:
     """The lowest `.version` that knows this target."""
     max_shared: int
     """Static plus dynamic shared memory of one block, in bytes."""
+    threads_per_sm: int
+    blocks_per_sm: int
 
     max_threads: ClassVar[int] = 1024
     max_block: ClassVar[Dim3] = (1024, 1024, 64)
@@ -78,26 +85,26 @@ class Target:
         return self.name
 
 
-# Compute capability: (KiB of shared memory per block, the lowest PTX version of each suffix).
+# Compute capability: KiB of shared memory per block, threads and blocks per SM, the lowest PTX version of each suffix.
 _CHIPS = {
-    75: (64, {"": "6.3"}),
-    80: (163, {"": "7.0"}),
-    86: (99, {"": "7.1"}),
-    87: (163, {"": "7.4"}),
-    88: (99, {"": "9.0"}),
-    89: (99, {"": "7.8"}),
-    90: (227, {"": "7.8", "a": "8.0"}),
-    100: (227, {"": "8.6", "a": "8.6", "f": "8.8"}),
-    103: (227, {"": "8.8", "a": "8.8", "f": "8.8"}),
-    107: (227, {"": "9.4", "a": "9.4", "f": "9.4"}),
-    110: (227, {"": "9.0", "a": "9.0", "f": "9.0"}),
-    120: (99, {"": "8.7", "a": "8.7", "f": "8.8"}),
-    121: (99, {"": "8.8", "a": "8.8", "f": "8.8"}),
+    75: (64, 1024, 16, {"": "6.3"}),
+    80: (163, 2048, 32, {"": "7.0"}),
+    86: (99, 1536, 16, {"": "7.1"}),
+    87: (163, 1536, 16, {"": "7.4"}),
+    88: (99, 1536, 16, {"": "9.0"}),
+    89: (99, 1536, 24, {"": "7.8"}),
+    90: (227, 2048, 32, {"": "7.8", "a": "8.0"}),
+    100: (227, 2048, 32, {"": "8.6", "a": "8.6", "f": "8.8"}),
+    103: (227, 2048, 32, {"": "8.8", "a": "8.8", "f": "8.8"}),
+    107: (227, 1024, 16, {"": "9.4", "a": "9.4", "f": "9.4"}),
+    110: (227, 1536, 24, {"": "9.0", "a": "9.0", "f": "9.0"}),
+    120: (99, 1536, 24, {"": "8.7", "a": "8.7", "f": "8.8"}),
+    121: (99, 1536, 24, {"": "8.8", "a": "8.8", "f": "8.8"}),
 }
 
 TARGETS = tuple(
-    Target(sm, suffix, Version.parse(ptx), shared << 10)
-    for sm, (shared, versions) in _CHIPS.items()
+    Target(sm, suffix, Version.parse(ptx), shared << 10, threads, blocks)
+    for sm, (shared, threads, blocks, versions) in _CHIPS.items()
     for suffix, ptx in versions.items()
 )
 _BY_NAME = {target.name: target for target in TARGETS}

@@ -17,7 +17,7 @@ def ceil_div(size: Index, part: int) -> Index:
 
 
 def atom_count(rows: int, columns: int) -> int:
-    return int(ceil_div(rows, ATOM_ROWS) * ceil_div(columns, ATOM_COLUMNS))
+    return ceil_div(rows, ATOM_ROWS) * ceil_div(columns, ATOM_COLUMNS)
 
 
 def interleaved(rows: int, columns: int) -> Layout:

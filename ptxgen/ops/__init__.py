@@ -1,7 +1,18 @@
 """Operations on arrays. Each builds the kernel for its device and runs that PTX."""
 
+import sys
+
 from ptxgen.ops.cast import dequantize, quantize
 from ptxgen.ops.linear import matmul
 from ptxgen.ops.tensor import QuantizedTensor
 
-__all__ = ["QuantizedTensor", "dequantize", "matmul", "quantize"]
+__all__ = ["QuantizedTensor", "dequantize", "matmul", "quantize", "register_with_torch"]
+
+
+def register_with_torch() -> None:
+    """Define `torch.ops.ptxgen`. That is done already if torch was imported first, or has traced an operation."""
+    from ptxgen.ops import torch_ops  # noqa: F401
+
+
+if "torch" in sys.modules:
+    register_with_torch()

@@ -1,16 +1,21 @@
 """Matrix products."""
 
-from typing import Any
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ptxgen.errors import InputError
-from ptxgen.formats.elements import float_name
+from ptxgen.formats.elements import as_dtype, float_name
 from ptxgen.kernels.gemm import TILE_M, gemm_nvfp4
 from ptxgen.kernels.gemm_tiling import MMA_K
 from ptxgen.layout.scales import ceil_div
-from ptxgen.ops.host import dtype_name
+from ptxgen.ops.homes import IN_TORCH, is_traced
 from ptxgen.ops.loading import loaded
-from ptxgen.ops.tensor import QuantizedTensor, placed
+from ptxgen.ops.tensor import QuantizedTensor, require_quantized
 from ptxgen.runtime.device import Device
+from ptxgen.runtime.function import Function
 
 _WIDE = {"tile_n": 256, "stages": 3}
 _NARROW = {"tile_n": 128, "stages": 2}  # Two such blocks share an SM.
@@ -21,17 +26,49 @@ def matmul(x: QuantizedTensor, w: QuantizedTensor, *, out_dtype: Any = None, dev
 
     By default it runs on x's device, and the result has the dtype that x had before it was quantised.
     """
-    x = placed(x, "x", device)
-    w = placed(w, "w", x.device)
-    dtype = float_name(x.dtype if out_dtype is None else dtype_name(out_dtype), "out_dtype")
-    if len(w.shape) != 2 or w.shape[1] != x.shape[-1]:
-        raise InputError(f"matmul computes x @ w.T, so for x of {x.shape} w must be (N, {x.shape[-1]}), not {w.shape}.")
-    m, (n, depth) = x._rows, w.shape
-    if depth % MMA_K:
-        raise InputError(f"K must be a multiple of {MMA_K}, not {depth}; pad x and w with zeros before quantising.")
+    if type(x) is not QuantizedTensor or type(w) is not QuantizedTensor:
+        require_quantized(x, "x")
+        require_quantized(w, "w")
+    if x._home is IN_TORCH and w._home is IN_TORCH and is_traced(x._buffers[0]):
+        from ptxgen.ops import torch_ops
 
+        return torch_ops.trace_matmul(x, w, out_dtype, device)
+    return run_matmul(x if device is None else x.to(device), w, out_dtype)
+
+
+def product_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
+    if len(w) != 2 or w[1] != x[-1]:
+        raise InputError(f"matmul computes x @ w.T, so for x of {x} w must be (N, {x[-1]}), not {w}.")
+    if w[1] % MMA_K:
+        raise InputError(f"K must be a multiple of {MMA_K}, not {w[1]}; pad x and w with zeros before quantising.")
+    return *x[:-1], w[0]
+
+
+class _Plan(NamedTuple):
+    gemm: Function
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    sizes: tuple[int, int, int]
+    grid: int
+
+
+@lru_cache(maxsize=4096)
+def _plan(device: Device, x: tuple[int, ...], w: tuple[int, int], out_dtype: Any) -> _Plan:
+    dtype, shape, m, (n, depth) = float_name(out_dtype, "out_dtype"), product_shape(x, w), math.prod(x[:-1]), w
     tile = _NARROW if n <= _NARROW["tile_n"] else _WIDE
-    gemm = loaded(x.device, gemm_nvfp4, out_dtype=dtype, **tile)
-    out = x.device.empty((*x.shape[:-1], n), dtype)
-    gemm.launch(out, *x._buffers, *w._buffers, m, n, depth, grid=ceil_div(m, TILE_M) * ceil_div(n, tile["tile_n"]))
-    return (w._host if x._host.torch_device is None else x._host).give(out.numpy())
+    grid = ceil_div(m, TILE_M) * ceil_div(n, tile["tile_n"])
+    return _Plan(loaded(device, gemm_nvfp4, out_dtype=dtype, **tile), shape, as_dtype(dtype), (m, n, depth), grid)
+
+
+def run_matmul(x: QuantizedTensor, w: QuantizedTensor, out_dtype: Any) -> Any:
+    device = x.device
+    if w._device is not device:
+        w = w.to(device)
+    name = (
+        x._dtype if out_dtype is None else out_dtype if type(out_dtype) is str else float_name(out_dtype, "out_dtype")
+    )
+    gemm, shape, dtype, sizes, grid = _plan(device, x.shape, w.shape, name)
+    home = w._home if w._home.is_torch and not x._home.is_torch else x._home
+    out = home.empty(device, shape, dtype)
+    gemm.launch(out, *x._buffers, *w._buffers, *sizes, grid=grid)
+    return home.give(out)

@@ -5,7 +5,8 @@ from functools import lru_cache
 from ptxgen.builder.kernel import Kernel
 from ptxgen.errors import TargetError
 from ptxgen.ir.program import ParamValue
-from ptxgen.runtime.device import Device, Function
+from ptxgen.runtime.device import Device
+from ptxgen.runtime.function import Function
 
 
 @lru_cache(maxsize=128)

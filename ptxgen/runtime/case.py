@@ -16,9 +16,10 @@ from ptxgen.formats.elements import as_dtype, from_ml_dtypes
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Program
 from ptxgen.isa.types import TYPES, fits
+from ptxgen.runtime.arguments import pack_scalar
+from ptxgen.runtime.array import Array
 from ptxgen.runtime.compare import Expectation
-from ptxgen.runtime.device import Array, Device
-from ptxgen.runtime.signature import pack_scalar
+from ptxgen.runtime.device import Device
 
 _CASE_KEYS = ("ptx", "entry", "grid", "block", "shared", "args")
 _BUFFER_KEYS = ("file", "zeros", "dtype", "expect", "rtol", "atol")

@@ -2,172 +2,268 @@
 
 import math
 import operator
-import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+import threading
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from attrs import define, field
+from numpy.typing import DTypeLike, NDArray
 
+from ptxgen.driver.context import Handle
 from ptxgen.errors import InputError
-from ptxgen.formats.elements import as_dtype, holds
-from ptxgen.ir import nodes
-from ptxgen.ir.check import check_header
-from ptxgen.ir.program import Program
-from ptxgen.isa.targets import Dims, Target
-from ptxgen.isa.types import TYPES
-from ptxgen.runtime.signature import Shape, Signature, pack_scalar
+from ptxgen.formats.elements import as_dtype, dtype_title
+from ptxgen.isa.targets import Target
+from ptxgen.runtime import foreign, streams, tensor_map
+from ptxgen.runtime.array import Array
+from ptxgen.runtime.backend import HOST, Backend, Direction
+from ptxgen.runtime.function import Function
+from ptxgen.runtime.loan import Loan
+from ptxgen.runtime.module import Module, Source
+from ptxgen.runtime.pool import Pool
+from ptxgen.runtime.streams import Event, Graph, Stream
+from ptxgen.sim.storage import numpy_at
 
 ArrayShape = int | Sequence[int]
-Launcher = Callable[[Shape, Sequence[bytes]], None]
 
 
-class Device(ABC):
-    """A GPU or the simulator. Work runs in the order in which it is given."""
+@define
+class _Thread:
+    """A thread's current stream, and those that it will go back to."""
 
-    name: str
-    """What `get_device` takes."""
-    target: Target
-
-    def empty(self, shape: ArrayShape, dtype: DTypeLike) -> "Array":
-        return Array(self, shape, dtype)
-
-    def zeros(self, shape: ArrayShape, dtype: DTypeLike) -> "Array":
-        array = self.empty(shape, dtype)
-        if array.nbytes:
-            self._clear(array.address, array.nbytes)
-        return array
-
-    def array(self, values: ArrayLike) -> "Array":
-        """A copy of `values`, in C order."""
-        host = np.asarray(values)
-        array = self.empty(host.shape, host.dtype)
-        if array.nbytes:
-            self._upload(array.address, np.ascontiguousarray(host, array.dtype).reshape(-1).view(np.uint8))
-        return array
-
-    def load(self, program: Program | str, entry: str | None = None) -> "Function":
-        """Load a kernel from a program or from PTX text. `entry` may be left out where there is only one."""
-        if not isinstance(program, Program | str):
-            raise InputError(f"load takes PTX text, kernel.build(target) or Program.read(path), not {program!r}.")
-        program = Program(program) if isinstance(program, str) else program
-        check_header(program, self.target)
-        function = program.entry(entry)
-        return Function(self, Signature(program, function, self.target), *self._load(program, function))
-
-    @abstractmethod
-    def synchronize(self) -> None:
-        """Wait for all work, and raise its errors."""
-
-    @abstractmethod
-    def _allocate(self, size: int) -> int: ...
-
-    @abstractmethod
-    def _free(self, address: int) -> None: ...
-
-    @abstractmethod
-    def _clear(self, address: int, size: int) -> None: ...
-
-    @abstractmethod
-    def _upload(self, address: int, data: NDArray[np.uint8]) -> None: ...
-
-    @abstractmethod
-    def _download(self, address: int, data: NDArray[np.uint8]) -> None: ...
-
-    @abstractmethod
-    def _load(self, program: Program, entry: nodes.Function) -> tuple[Launcher, str]:
-        """The way to launch the kernel, and the compiler's log."""
+    stream: int | None = None
+    outer: list[tuple[int | None, Handle]] = field(factory=list)
 
 
-class Array:
-    """A C-ordered array in a device's memory, which is freed by `close` or with the last reference."""
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.thread = _Thread()
 
-    def __init__(self, device: Device, shape: ArrayShape, dtype: DTypeLike) -> None:
-        self.device = device
-        self.dtype = as_dtype(dtype)
-        self.shape = _shape(shape)
-        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
-        if self.nbytes >= 1 << 40:
-            raise InputError(f"An array of shape {self.shape} is over the limit of 1 TiB; split it.")
-        self._address = device._allocate(max(1, self.nbytes))  # The driver refuses a size of 0.
-        self._finalizer = weakref.finalize(self, device._free, self._address)
-        self._finalizer.atexit = False
 
-    @property
-    def address(self) -> int:
-        if not self._finalizer.alive:
-            raise InputError("This array has been closed; keep it open for as long as it is used.")
-        return self._address
+class Device:
+    """A GPU or the simulator. `name` is what `get_device` takes."""
 
-    def close(self) -> None:
-        self._finalizer()
-
-    def numpy(self) -> NDArray[Any]:
-        """A copy on the host, once the work before it has finished."""
-        host, address = np.empty(self.shape, self.dtype), self.address
-        if self.nbytes:
-            self.device._download(address, host.reshape(-1).view(np.uint8))
-        return host
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False:
-            raise InputError("A device array cannot be read without a copy; leave out copy=False.")
-        return np.asarray(self.numpy(), dtype)
-
-    def __reduce__(self) -> Any:
-        raise InputError("A device array cannot be pickled or copied by `copy`; use its numpy().")
+    def __init__(self, name: str, target: Target, backend: Backend) -> None:
+        self.name, self.target = name, target
+        self._backend, self._pool, self._local = backend, Pool(backend), _Local()
+        self._kinds: dict[np.dtype[Any], object] = defaultdict(object)
+        self._held: deque[tuple[Handle, object]] = deque()
+        """Other libraries' arrays, each with the event after which it may be let go."""
 
     def __repr__(self) -> str:
-        return f"Array({self.shape}, {self.dtype}, on {self.device.name})"
+        return f"<device {self}>"
+
+    def empty(self, shape: ArrayShape, dtype: DTypeLike) -> Array:
+        return Array(self, *_sized(shape, dtype), None)
+
+    def zeros(self, shape: ArrayShape, dtype: DTypeLike) -> Array:
+        stream = self._stream_number(None)
+        self.clear(array := Array(self, *_sized(shape, dtype), stream))
+        if not self._backend.is_capturing(stream):
+            self._wait(stream)
+        return array
+
+    def array(self, values: Any) -> Array:
+        """A copy of `values`, in C order. It has been made when this returns."""
+        stream = self._waitable(None, "Copying an array")
+        if isinstance(values, Array) and values.device is self:
+            self._catch_up(stream)
+        elif isinstance(values, Array) or not foreign.is_array(values) or foreign.place_of(values) == HOST:
+            host = foreign.to_numpy(values.numpy() if isinstance(values, Array) else values)
+            array = Array(self, *_sized(host.shape, host.dtype), stream)
+            host = np.ascontiguousarray(host, array.dtype)
+            self._copy_now("HtoD", array.address, host.ctypes.data, array.nbytes, stream, host)
+            return array
+        elif foreign.place_of(values) != self._backend.place:
+            from ptxgen.runtime.select import get_device
+
+            return self.array(get_device(f"cuda:{foreign.place_of(values)}").array(values))
+        values = values.contiguous() if foreign.is_torch(values) else values
+        view = Loan(self, stream, []).look(values, "The array")
+        self.copy(array := Array(self, *_sized(view.shape, view.dtype), stream), values, stream)
+        self._wait(stream)
+        return array
+
+    def pinned(self, shape: ArrayShape, dtype: DTypeLike) -> NDArray[Any]:
+        """An empty host array that `copy` can move while the host goes on."""
+        sizes, element, nbytes = _sized(shape, dtype)
+        memory = self._backend.allocate_pinned(max(1, nbytes))
+        return numpy_at(memory.value, element, sizes, None, memory)
+
+    def copy(self, destination: object, source: object, stream: object = None) -> None:
+        """Give a stream a copy between contiguous arrays of one shape and dtype, of which one may be on the host."""
+        loan = Loan(self, stream, [destination, source])
+        into, out_of = (
+            loan.look(destination, "The destination", or_host=True),
+            loan.look(source, "The source", or_host=True),
+        )
+        if (into.shape, into.dtype) != (out_of.shape, out_of.dtype):
+            found = [f"{view.shape} of {dtype_title(view.dtype)}" for view in (out_of, into)]
+            raise InputError(f"The source is {found[0]} and the destination {found[1]}; a copy needs them alike.")
+        if not (into.contiguous and out_of.contiguous and into.writable):
+            raise InputError("A copy needs contiguous arrays and a destination that can be written to.")
+        down, up = (
+            view.place == HOST and not isinstance(x, Array) for x, view in [(destination, into), (source, out_of)]
+        )
+        if up and down and self._backend.place != HOST:
+            raise InputError(f"Both arrays are on the host; one must be on {self.name}.")
+        direction: Direction = "HtoD" if up else "DtoH" if down else "DtoD"
+        address = into.address if direction == "DtoH" else loan.address(destination, into)
+        if into.nbytes:
+            self._backend.copy(direction, address, out_of.address, into.nbytes, loan.stream)
+            loan.given()
+
+    def clear(self, array: object, stream: object = None) -> None:
+        """Give a stream the work of setting every byte of an array to zero."""
+        self._fill(array, 0, 1, stream)
+
+    def _fill(self, array: object, word: int, width: int, stream: object = None) -> None:
+        loan = Loan(self, stream, [array])
+        view = loan.look(array, "The array")
+        if not (view.contiguous and view.writable):
+            raise InputError("Only a contiguous array that can be written to can be cleared.")
+        if view.nbytes:
+            self._backend.fill(loan.address(array, view), word, width, view.nbytes // width, loan.stream)
+            loan.given()
+
+    def tensor_map(
+        self,
+        array: object,
+        box: int | Sequence[int],
+        *,
+        swizzle: int = 0,
+        steps: Sequence[int] | None = None,
+        fill: str = "zero",
+        l2_promotion: int = 0,
+        padded: bool = False,
+    ) -> tensor_map.EncodedMap:
+        """Describe an array to tensor copies that move a `box` of it. Axes are in the array's order."""
+        return tensor_map.encode(self, array, box, swizzle, steps, fill, l2_promotion, padded)
+
+    def load_module(self, source: Source, *, assembler: str | None = None) -> Module:
+        """From a program, PTX text, a cubin's bytes or a path. `assembler` is "driver", "ptxas" or "nvjitlink"."""
+        return Module(self, source, assembler)
+
+    def load(self, source: Source, entry: str | None = None, *, assembler: str | None = None) -> Function:
+        """One kernel of a module. `entry` may be left out where there is only one."""
+        return self.load_module(source, assembler=assembler).function(entry)
+
+    def stream(self, existing: object = None) -> Stream:
+        """A new stream, which does not wait for the default one; or another library's, which stays its own."""
+        if existing is not None:
+            return Stream(self, Handle(self._stream_number(existing), lambda _: existing))
+        created = self._backend.create_stream()
+        return Stream(self, Handle(created.value, partial(self._pool.forget, created)))
+
+    def event(self, *, timing: bool = False) -> Event:
+        return Event(self, timing)
+
+    def capture(self) -> AbstractContextManager[Graph]:
+        """Within `with device.capture() as graph:`, this thread's work goes into the graph and does not run."""
+        return streams.capture(self)
+
+    def synchronize(self) -> None:
+        """Wait for all work, and raise its errors."""
+        self._require_no_capture()
+        self._wait(None)
+
+    def memory(self) -> tuple[int, int]:
+        """The free and the total bytes."""
+        return self._backend.memory()
+
+    def trim(self) -> None:
+        """Wait for all work, and give the driver back the memory that was kept for reuse."""
+        self.synchronize()
+        self._pool.trim()
+
+    @property
+    def _thread(self) -> _Thread:
+        return self._local.thread
+
+    def _require_no_capture(self) -> None:
+        if self._backend.any_capture():
+            raise InputError("Waiting for the device would break the graph that is being captured; wait after it.")
+
+    def _stream_number(self, stream: object) -> int:
+        if stream is None:
+            return self._thread.stream or 0
+        if type(stream) is not Stream:
+            return foreign.stream_number(stream)
+        if stream.device is not self:
+            raise InputError(f"That stream is of another device ({stream.device.name}); use one of {self.name}.")
+        return stream.handle
+
+    def _waitable(self, stream: object, what: str) -> int:
+        if self._backend.is_capturing(number := self._stream_number(stream)):
+            raise InputError(f"{what} cannot be captured in a graph; do it before or after the capture.")
+        return number
+
+    def _wait(self, stream: int | None) -> None:
+        self._pool.wait(stream)
+        self._let_go()
+
+    def _catch_up(self, stream: int) -> None:
+        """Order a stream after all work so far. Of the others only the current one is sure to exist still."""
+        backend, current = self._backend, self._stream_number(None)
+        busy = {each for each in self._pool.busy.copy() if each >= 0} - {stream}
+        if busy - {current} and not backend.any_capture():
+            self._wait(None)
+        elif current in busy and not backend.is_capturing(stream) and not backend.is_capturing(current):
+            backend.order(current, stream)
+
+    def _copy_now(self, direction: Direction, to: int, source: int, size: int, stream: int, host: object) -> None:
+        try:
+            if size:
+                self._backend.copy(direction, to, source, size, stream)
+                self._pool.busy.add(stream)
+                self._wait(stream)
+        except BaseException:
+            self._backend.hold(host)  # The copy may still be under way.
+            raise
+
+    def _gave(self, stream: int, owners: list[object], *, hold: bool) -> None:
+        """A stream has been given work that uses `owners`. With `hold`, they might else be freed under it."""
+        backend = self._backend
+        self._pool.busy.add(stream)
+        if (backend.kept_by_captures or hold) and backend.is_capturing(stream):
+            for kept in backend.kept_by_captures:
+                kept.extend(owners)
+        elif hold and backend.place != HOST:
+            try:
+                backend.record(event := backend.create_event(timing=False), stream)
+            except BaseException:
+                backend.hold(owners)
+                raise
+            self._held.append((event, owners))
+            self._let_go()
+
+    def _let_go(self) -> None:
+        while self._held:
+            try:
+                oldest = self._held.popleft()
+            except IndexError:
+                return
+            finished = False
+            try:
+                finished = self._backend.finish_event(oldest[0], wait=False)
+            finally:
+                if not finished:
+                    self._held.appendleft(oldest)
+            if not finished:
+                return
 
 
-class Function:
-    """A loaded kernel. `log` is what the driver's compiler said of it."""
-
-    def __init__(self, device: Device, signature: Signature, launcher: Launcher, log: str) -> None:
-        self.device = device
-        self.log = log
-        self._signature = signature
-        self._launcher = launcher
-
-    def launch(self, *arguments: object, grid: Dims, block: Dims | None = None, shared: int | None = None) -> None:
-        """Run on `grid` blocks. `block` and the dynamic `shared` bytes default to what the kernel declares."""
-        signature = self._signature
-        signature.check_count(len(arguments))
-        packed = [self._pack(position, value) for position, value in enumerate(arguments)]
-        shape = signature.shape(grid, block, shared)
-        if 0 not in shape.grid:
-            self._launcher(shape, packed)
-
-    def _pack(self, position: int, value: object) -> bytes:
-        param, argument = self._signature.params[position], self._signature.arguments[position]
-        what = f"Argument {position} ({argument.name}) of {self._signature.name}"
-        if isinstance(value, bytes) or param.dims or argument.type not in TYPES:
-            if not isinstance(value, bytes) or len(value) != param.nbytes:
-                raise InputError(f"{what} takes {param.nbytes} bytes; pass a bytes object of that length.")
-            return value
-        if not isinstance(value, Array):
-            if isinstance(value, np.ndarray) and value.ndim:
-                raise InputError(f"{what} is a host array; copy it over with device.array(...).")
-            if argument.points_to and not isinstance(value, int):
-                raise InputError(f"{what} is a pointer; pass a device array, not a {type(value).__name__}.")
-            number = value.item() if isinstance(value, np.ndarray | np.generic) else value
-            return pack_scalar(number, TYPES[argument.type], what)
-        if value.device is not self.device:
-            raise InputError(f"{what} is on another device ({value.device.name}); copy it with device.array(...).")
-        if param.type not in ("u64", "b64", "s64") or (self._signature.typed and not argument.points_to):
-            raise InputError(f"{what} is a {param.type} scalar, not a pointer; pass a number.")
-        if argument.points_to in TYPES and not holds(value.dtype, TYPES[argument.points_to]):
-            raise InputError(f"{what} points to {argument.points_to}, but the array holds {value.dtype}; convert it.")
-        return value.address.to_bytes(8, "little")
-
-
-def _shape(shape: ArrayShape) -> tuple[int, ...]:
+def _sized(shape: ArrayShape, dtype: DTypeLike) -> tuple[tuple[int, ...], np.dtype[Any], int]:
+    element = as_dtype(dtype)
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
     except TypeError:
         sizes = (-1,)
     if min(sizes, default=0) < 0:
         raise InputError(f"A shape is a list of whole numbers from 0 up, not {shape!r}.")
-    return sizes
+    if (nbytes := math.prod(sizes) * element.itemsize) >= 1 << 40:
+        raise InputError(f"An array of shape {sizes} is over the limit of 1 TiB; split it.")
+    return sizes, element, nbytes

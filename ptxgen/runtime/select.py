@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from functools import cache
 
 from ptxgen.errors import NoGpuError, unknown
@@ -10,6 +11,8 @@ from ptxgen.isa.targets import DEFAULT_TARGET, Target, get_target
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.simulator import Simulator
+
+_DEVICES: dict[object, Device] = {}
 
 
 def get_device(device: Device | str | None = None) -> Device:
@@ -40,16 +43,22 @@ def open_device(name: str | None, sim_target: Target) -> Device:
     raise unknown("device", name, ["cuda", "cuda:N", "sim", "sim:TARGET"])
 
 
-_gpu = cache(Gpu)
+def _switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false")
 
 
-def _simulator(target: Target) -> Simulator:
-    return _kept_simulator(
-        target, sanitize=os.environ.get("PTXGEN_SANITIZE", "").strip().lower() not in ("", "0", "false")
-    )
+def _opened(key: object, create: Callable[[], Device]) -> Device:
+    """Threads that race to open a device all get the same one."""
+    return _DEVICES.get(key) or _DEVICES.setdefault(key, create())
 
 
-_kept_simulator = cache(Simulator)
+def _gpu(ordinal: int) -> Device:
+    return _opened(ordinal, lambda: Gpu(ordinal, synchronous=_switched_on("PTXGEN_SYNC")))
+
+
+def _simulator(target: Target) -> Device:
+    sanitize = _switched_on("PTXGEN_SANITIZE")
+    return _opened((target, sanitize), lambda: Simulator(target, sanitize=sanitize))
 
 
 @cache

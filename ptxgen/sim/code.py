@@ -8,8 +8,7 @@ from ptxgen.ir import nodes
 from ptxgen.ir.program import Program
 from ptxgen.sim.calls import MAX_DEPTH, CallSite, Frame
 from ptxgen.sim.decode import Decoder
-from ptxgen.sim.image import Image
-from ptxgen.sim.spaces import Heap
+from ptxgen.sim.image import Image, Statics
 from ptxgen.sim.step import Step
 
 _FRAME_SHIFT, _DEPTH_SHIFT = 28, 48
@@ -21,9 +20,9 @@ class Code:
     A function is decoded anew for each depth of calls that it is reached at. Deeper steps have lower addresses.
     """
 
-    def __init__(self, program: Program, entry: nodes.Function, heap: Heap) -> None:
-        self.program, self.entry, self.heap = program, entry, heap
-        self.image = Image(program, entry, heap)
+    def __init__(self, program: Program, entry: nodes.Function, statics: Statics) -> None:
+        self.program, self.entry, self.heap = program, entry, statics.heap
+        self.image = Image(program, entry, statics)
         self.steps: dict[int, Step] = {}
         self.calls: dict[int, CallSite] = {}
         self.register_types: list[np.dtype[Any]] = []

@@ -19,19 +19,28 @@ from ptxgen.sim.storage import Array
 _LIMITS = {"const": 64 << 10, "local": 512 << 10, "param": 512 << 10, "global": 1 << 32}
 
 
-class Image:
-    """It holds what one kernel can reach. Its global variables live as long as it does."""
+class Statics:
+    """What the kernels of a module share. Its global variables live as long as it does."""
 
-    def __init__(self, program: Program, entry: nodes.Function, heap: Heap) -> None:
+    def __init__(self, heap: Heap) -> None:
+        self.heap = heap
         self.constants: dict[int, Region] = {}
+        self.addresses: dict[int, int] = {}
+        self.owned: list[int] = []
+        weakref.finalize(self, _free, heap, self.owned).atexit = False
+
+
+class Image:
+    """It holds what one kernel can reach."""
+
+    def __init__(self, program: Program, entry: nodes.Function, statics: Statics) -> None:
+        self.constants = statics.constants
         self.locals: dict[int, tuple[str, int]] = {}
         """By window: the name and size of each local variable, of which every batch makes its own."""
         self.functions: dict[int, nodes.Function] = {}
-        self._addresses: dict[int, int] = {}
+        self._addresses = dict(statics.addresses)
         self._windows: dict[Hashable, int] = {}
-        self._heap, self._source = heap, program.source
-        self._owned: list[int] = []
-        weakref.finalize(self, _free, heap, self._owned).atexit = False
+        self._statics, self._source = statics, program.source
 
         self.param_offsets, self.param_bytes = nodes.lay_out(entry.params)
         if self.param_bytes > _LIMITS["const"]:
@@ -42,6 +51,7 @@ class Image:
         fillers = [self._place(item, program.scope) for item in program.reachable(entry)]
         for fill in filter(None, fillers):  # An initialiser may name what is declared after it.
             fill()
+        statics.addresses = self._addresses
 
     def address(self, declaration: Declaration | None) -> int:
         return self._addresses[id(declaration)]
@@ -96,9 +106,9 @@ class Image:
     def _place(self, item: nodes.Function | nodes.Variable, scope: Scope) -> Callable[[], None] | None:
         """Gives an item its address. What it returns writes the first contents."""
         if isinstance(item, nodes.Function):
-            address = self._addresses[id(item)] = GENERIC + RANGES["function"].start + 16 * len(self.functions)
-            self.functions[address] = item
-        if isinstance(item, nodes.Function) or item.space not in ("global", "const"):
+            free = GENERIC + RANGES["function"].start + 16 * len(self._addresses)
+            self.functions[self._addresses.setdefault(id(item), free)] = item
+        if isinstance(item, nodes.Function) or item.space not in ("global", "const") or id(item) in self._addresses:
             return None
         if item.type not in TYPES or item.linkage == "extern":
             why = "is defined in another module" if item.type in TYPES else f"is a {item.type}"
@@ -106,8 +116,8 @@ class Image:
         count, elements = read_initializer(item, self._source)
         size, name = self._checked(item, count * TYPES[item.type].bits // 8), f"the variable {item.name}"
         if item.space == "global":
-            self._owned.append(address := self._heap.allocate(size, name))
-            region = self._heap.at(address)
+            self._statics.owned.append(address := self._statics.heap.allocate(size, name))
+            region = self._statics.heap.at(address)
         else:
             address = RANGES["const"].start + (len(self.constants) << VARIABLE_BITS)
             if address not in RANGES["const"]:

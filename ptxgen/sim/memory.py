@@ -143,7 +143,7 @@ class Memory:
     def _writable(self, space: str, lanes: Array, addresses: Array, size: int) -> list[Place]:
         places = self.locate(space, lanes, addresses, size)
         for place in places:
-            if place.region.space in ("const", "param"):
+            if place.region.space in ("const", "param") or not place.region.data.flags.writeable:
                 raise LaneFault(place.lanes[0], f"writes to {place.region.name}, which is read-only.")
         return places
 

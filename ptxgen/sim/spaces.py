@@ -7,7 +7,7 @@ import numpy as np
 from attrs import define
 
 from ptxgen.errors import InputError
-from ptxgen.sim.storage import POISON, Array
+from ptxgen.sim.storage import POISON, Array, numpy_at
 
 SHARED_BASE = 1024
 """The first shared address. It is not 0 on recent GPUs, and a kernel must not assume that it is."""
@@ -74,6 +74,14 @@ class Heap:
     def allocate(self, size: int, name: str = "a buffer") -> int:
         window = next(self._windows)
         self.regions[window] = Region.fresh("global", name, size, tracked=self._tracked)
+        return window << ALLOCATION_BITS
+
+    def adopt(self, host: int, size: int, *, writable: bool = True, window: int | None = None) -> int:
+        """Give host memory an address. Its array runs on to a whole line, as all do, but that part is never touched."""
+        window, stride = window or next(self._windows), math.ceil(size / 128) * 128
+        data = numpy_at(host, np.uint8, (stride,))
+        data.flags.writeable = writable
+        self.regions[window] = Region("global", "an array", size, data, stride)
         return window << ALLOCATION_BITS
 
     def free(self, address: int) -> None:

@@ -1,5 +1,6 @@
 """How the simulator holds PTX's types in NumPy arrays."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -29,6 +30,15 @@ _UNITS = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1
 def numpy_type(type_: types.Type) -> np.dtype[Any]:
     """Packed and narrow types are plain bits."""
     return np.dtype(_DTYPES.get(type_) or f"{'i' if type_.kind == 'signed' else 'u'}{type_.bits // 8}")
+
+
+def numpy_at(
+    address: int, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None = None, owner: object = None
+) -> Array:
+    """An array over memory that NumPy does not own. It keeps `owner` alive."""
+    typestr = f"|V{np.dtype(dtype).itemsize}"
+    interface = {"data": (address or 1, False), "shape": shape, "strides": strides, "typestr": typestr, "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
 def unsigned(array: Array) -> Array:

@@ -1,5 +1,6 @@
 """A tensor map. Its 128 bytes are opaque in PTX, so the simulator has an encoding of its own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,31 @@ PADDED = (14, 15)
 """In shared memory, each 16 of these elements take 16 bytes."""
 
 _SPANS = (16, 32, 64, 128, 96)
+_FROM_DRIVER = {8: 9, 9: 10, 10: 8}
+"""The driver numbers f64, bf16 and flushing f32 otherwise than PTX does."""
+
+
+def encode(
+    address: int,
+    elemtype: int,
+    dims: Sequence[int],
+    strides: Sequence[int],
+    box: Sequence[int],
+    steps: Sequence[int],
+    swizzle_mode: int,
+    fill_mode: int,
+) -> bytes:
+    """A tiled map, from the arguments of the driver's call."""
+    tensor, rank = np.zeros((), TENSOR_MAP), len(dims)
+    tensor["global_address"], tensor["rank"], tensor["elemtype"] = (
+        address,
+        rank - 1,
+        _FROM_DRIVER.get(elemtype, elemtype),
+    )
+    tensor["global_dim"][:rank], tensor["global_stride"][: rank - 1] = dims, strides
+    tensor["box_dim"][:rank], tensor["element_stride"][:rank] = box, steps
+    tensor["swizzle_mode"], tensor["fill_mode"] = swizzle_mode, fill_mode
+    return tensor.tobytes()
 
 
 def element_bits(tensor: Any) -> int:

@@ -13,7 +13,7 @@ from ptxgen.toolchain.tools import run_tool
 
 _USAGE = re.compile(
     r"Compiling entry function '(?P<name>[^']+)'.*?Function properties for (?P=name)\n"
-    r".*?(?P<spills>\d+) bytes spill stores.*?Used (?P<registers>\d+) registers",
+    r".*?(?P<local>\d+) bytes stack frame, (?P<spills>\d+) bytes spill stores.*?Used (?P<registers>\d+) registers",
     re.DOTALL,
 )
 
@@ -26,6 +26,7 @@ class Rejected(ToolError):
 class Usage:
     registers: int
     spill_bytes: int
+    local_bytes: int
 
 
 @frozen
@@ -34,6 +35,7 @@ class Assembly:
     usage: dict[str, Usage]
     """By kernel."""
     warnings: str = ""
+    log: str = field(default="", repr=False)
 
 
 def assemble(program: Program, gpu: Target | None = None) -> Assembly:
@@ -47,6 +49,11 @@ def assemble(program: Program, gpu: Target | None = None) -> Assembly:
         if done.returncode:
             raise Rejected(f"ptxas refused it for {target}:\n{program.explain(log) or 'It crashed.'}")
         cubin = Path(folder, "output.cubin").read_bytes()
-    usage = {m["name"]: Usage(int(m["registers"]), int(m["spills"])) for m in _USAGE.finditer(log)}
+    return assembly_of(program, cubin, log)
+
+
+def assembly_of(program: Program, cubin: bytes, log: str) -> Assembly:
+    """From what ptxas said of it."""
+    usage = {m["name"]: Usage(int(m["registers"]), int(m["spills"]), int(m["local"])) for m in _USAGE.finditer(log)}
     warnings = [line for line in log.splitlines() if re.search(r"warning *:|Potential Performance Loss", line)]
-    return Assembly(cubin, usage, program.explain("\n".join(warnings)))
+    return Assembly(cubin, usage, program.explain("\n".join(warnings)), log)

@@ -129,7 +129,7 @@ def test_torch_in_gives_torch_out(dtype):
     [
         (np.ones((2, 16)), {}, "must be bfloat16, float16 or float32, not float64"),
         (torch.ones(2, 16, dtype=torch.int8), {}, "not int8"),
-        (torch.ones(2, 16, device="meta"), {}, "dense NumPy array or torch tensor"),
+        (torch.ones(2, 16).to_sparse(), {}, "cannot be read as a dense array"),
         ("weights.npy", {}, "does not hold numbers"),
         (np.ones((2, 24), "f4"), {}, "multiple of 16"),
         (np.float32(1), {}, "multiple of 16"),

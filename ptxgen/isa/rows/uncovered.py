@@ -25,6 +25,7 @@ TOLERATED = {
     ),
     "`.min` and `.max` of halves on `multimem.red`": r"multimem\.red\b.*\.(min|max)\b.*f16",
     "`red.async` to global memory with another operation than `.add`": r"red\.async\b.*\.release",
+    "`red.async.relaxed` with a scope beyond the cluster": r"red\.async\b.*\.relaxed\.(gpu|sys)",
     "`testp` without a test": r"testp\.f\d+$",
     "`fma` on bf16 with another rounding than `.rn`": r"fma(?=.*\.r[zmp]\b)(?!.*f32).*\.bf16",
     "`.v8` of 8-bit or 16-bit elements, on which ptxas later crashes": r"(ld|st)\..*v8\.[bus](8|16)$",

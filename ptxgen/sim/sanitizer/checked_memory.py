@@ -23,11 +23,12 @@ class History:
 
     def save(self, region: Region) -> None:
         if region not in self._before:
-            self._before[region] = region.data.copy(), None if region.undefined is None else region.undefined.copy()
+            undefined = None if region.undefined is None else region.undefined.copy()
+            self._before[region] = region.data[: region.size].copy(), undefined
 
     def restore(self) -> None:
         for region, contents in self._before.items():
-            region.data, region.undefined = contents
+            region.data[: region.size], region.undefined = contents
 
 
 def rows_with_any(rows: Array) -> Mask:

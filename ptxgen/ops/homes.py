@@ -1,0 +1,155 @@
+"""Where the caller's arrays live, which decides where an operation runs and what kind its results are."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ptxgen.errors import InputError
+from ptxgen.runtime import foreign
+from ptxgen.runtime.array import Array
+from ptxgen.runtime.backend import HOST
+from ptxgen.runtime.device import Device
+from ptxgen.runtime.loan import callers_stream
+from ptxgen.runtime.select import get_device, requested_name
+
+ALIGNMENT = 16
+"""What the library's kernels ask of an array."""
+
+
+class OnDevice:
+    """Buffers and results are `Array`s."""
+
+    is_torch = False
+
+    def take(self, device: Device, x: Any) -> Any:
+        """`x` as a kernel can read it: in place, unless it is elsewhere or a view that must be copied."""
+        here = x.device is device if isinstance(x, Array) else foreign.place_of(x) == device._backend.place
+        return x if here else device.array(x)
+
+    def empty(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """A buffer that is first used on the current stream."""
+        return Array(device, shape, dtype, math.prod(shape) * dtype.itemsize, device._local.thread.stream or 0)
+
+    def settle(self, device: Device) -> None:
+        """A result has been made that stays on the device."""
+
+    def give(self, buffer: Any) -> Any:
+        return buffer
+
+    def from_host(self, device: Device, values: np.ndarray[Any, Any]) -> Any:
+        return device.array(values)
+
+
+class OnHost(OnDevice):
+    """Results are copied back, to NumPy or to a device of torch."""
+
+    def __init__(self, torch_device: Any = None) -> None:
+        self._torch_device, self.is_torch = torch_device, torch_device is not None
+
+    def take(self, device: Device, x: Any) -> Any:
+        if isinstance(x, np.ndarray) and device._backend.place == HOST:
+            return x if x.flags.c_contiguous and x.dtype.isnative and not x.ctypes.data % ALIGNMENT else device.array(x)
+        return device.array(x)
+
+    def settle(self, device: Device) -> None:
+        """A caller on the host knows nothing of streams, so the result must be ready for any."""
+        if not device._backend.is_capturing(stream := device._stream_number(None)):
+            device._wait(stream)
+
+    def give(self, buffer: Any) -> Any:
+        return self.from_host(buffer.device, buffer.numpy())
+
+    def from_host(self, device: Device, values: np.ndarray[Any, Any]) -> Any:
+        return to_torch(values).to(self._torch_device) if self.is_torch else values
+
+
+class InTorch(OnDevice):
+    """Buffers and results are torch's own tensors, so that its allocator, streams and graphs know of them."""
+
+    is_torch = True
+
+    def take(self, device: Device, x: Any) -> Any:
+        x = x.detach().resolve_neg().contiguous()
+        return x.clone() if x.data_ptr() % ALIGNMENT else x
+
+    def empty(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return sys.modules["torch"].empty(shape, dtype=_torch_dtype(dtype), device=_torch_device(device))
+
+    def from_host(self, device: Device, values: np.ndarray[Any, Any]) -> Any:
+        return to_torch(values).to(_torch_device(device))
+
+
+ON_DEVICE, IN_NUMPY, IN_TORCH = OnDevice(), OnHost(), InTorch()
+
+
+@cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], "float4_e2m1fn_x2" if dtype.names else dtype.name)
+
+
+def _torch_device(device: Device) -> str:
+    return "cpu" if device._backend.place == HOST else device.name
+
+
+def to_torch(values: np.ndarray[Any, Any]) -> Any:
+    return sys.modules["torch"].from_numpy(values.view(f"i{values.itemsize}")).view(_torch_dtype(values.dtype))
+
+
+def locate(x: Any, device: Device | str | None) -> tuple[Any, Device, OnDevice]:
+    """An input as an array, the device that is to run the operation, and the home of its results."""
+    if isinstance(x, Array):
+        return x, x.device if device is None else get_device(device), ON_DEVICE
+    try:
+        place = foreign.place_of(x) if foreign.is_array(x) else HOST
+        if place == HOST and not foreign.is_torch(x):
+            x = foreign.to_numpy(x)
+    except InputError as error:
+        raise InputError(f"The input is not an array that ptxgen can read. {error}") from None
+    if device is None and place != HOST:
+        device = f"cuda:{place}"
+    elif device is None and foreign.is_torch(x):
+        device = requested_name(None) or "sim"
+    chosen = get_device(device)
+    if foreign.is_torch(x):
+        return x, chosen, IN_TORCH if chosen._backend.place == place else OnHost(x.device)
+    return x, chosen, IN_NUMPY if place == HOST else ON_DEVICE
+
+
+def describe(x: Any) -> tuple[tuple[int, ...], Any]:
+    """The shape and the dtype."""
+    if isinstance(x, Array | np.ndarray):
+        return x.shape, x.dtype
+    view = foreign.view_of(x.resolve_neg() if foreign.is_torch(x) else x, foreign.UNORDERED)
+    return view.shape, view.dtype
+
+
+@contextmanager
+def on_stream_of(x: object, device: Device) -> Iterator[None]:
+    """Work on the stream of x's library, if no other is current. The default stream then waits for that work."""
+    theirs = callers_stream([x], device._backend.place)
+    if not theirs or foreign.is_torch(x) or device._thread.stream is not None:
+        yield
+        return
+    with device.stream(theirs):
+        yield
+    if not device._backend.is_capturing(theirs):
+        device._backend.order(theirs, 0)
+
+
+def is_traced(x: Any) -> bool:
+    """Whether torch must see an operation on `x` as one of its own."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(x, torch.Tensor):
+        return False
+    return bool(
+        torch.compiler.is_compiling()
+        or x.is_meta
+        or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )

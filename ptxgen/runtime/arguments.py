@@ -1,0 +1,126 @@
+"""Checking one argument of a launch, and turning it into what the launcher packs."""
+
+import contextlib
+import math
+import numbers
+import struct
+from typing import Any
+
+import numpy as np
+
+from ptxgen.driver.declarations import TENSOR_MAP_BYTES
+from ptxgen.errors import InputError
+from ptxgen.formats.elements import as_dtype, dtype_title, holds
+from ptxgen.ir.program import TENSOR_MAP
+from ptxgen.isa.types import TYPES, Type, b32, b64, bf16, f16, f32, f64, integer_range, raw
+from ptxgen.runtime import foreign
+from ptxgen.runtime.array import Array
+from ptxgen.runtime.backend import HOST
+from ptxgen.runtime.loan import Loan
+from ptxgen.runtime.signature import Signature
+from ptxgen.runtime.tensor_map import EncodedMap
+
+_INTEGER_CODES = {8: "B", 16: "H", 32: "I", 64: "Q"}
+_INTEGERS = int, bool, np.int32, np.int64, np.uint32, np.uint64
+_HOST_ALIGNMENT = 16
+"""NumPy aligns to no more, so on the simulator this counts as any."""
+
+
+class Slot:
+    """`take` makes every check. It notes the kinds of array that pass, so that a launch can let their like through.
+
+    A value of a class in `scalars` needs no check but that of its range, which `struct` makes with `code`.
+    """
+
+    def __init__(self, signature: Signature, position: int) -> None:
+        self._argument = argument = signature.arguments[position]
+        self._size, self._typed = signature.sizes[position], signature.typed
+        self._what = f"Argument {position} ({argument.name}) of {signature.name}"
+        self._type = type_ = TYPES.get(argument.type)
+        self.scalars: tuple[type, ...] = ()
+        if type_ in (f32, f64):
+            self.code, self.scalars = "f" if type_ is f32 else "d", (float, int, np.float32, np.float64)
+        elif type_ and type_.bits in _INTEGER_CODES:
+            self.code = _INTEGER_CODES[type_.bits].lower() if type_.kind == "signed" else _INTEGER_CODES[type_.bits]
+            self.scalars = _INTEGERS if type_.kind in ("signed", "unsigned", "bits") else ()
+        else:
+            self.code = f"{self._size}s"
+        self.own: type = Array if type_ else EncodedMap
+        self.tensors: set[type] = set()
+        self.kinds: set[object] = set()
+        self.mask = argument.alignment - 1
+
+    def take(self, value: Any, loan: Loan) -> object:
+        what, type_ = self._what, self._type
+        if isinstance(value, EncodedMap) and self._size == TENSOR_MAP_BYTES:
+            if value._kind is not loan.device:
+                raise InputError(f"{what} is a map of another device; make it with this device's tensor_map.")
+            self.kinds.add(value._kind)
+            loan.owners.append(value)
+            return value._value
+        if isinstance(value, bytes) or type_ is None:
+            if not isinstance(value, bytes) or len(value) != self._size:
+                wanted = "device.tensor_map(...)" if self._argument.type == TENSOR_MAP else "bytes of that length"
+                raise InputError(f"{what} takes {self._size} bytes; pass {wanted}.")
+            return struct.unpack(f"<{self.code}", value)[0]
+        is_number = isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim)
+        if foreign.is_array(value) and not (is_number and not self._argument.points_to):
+            return self._pointer(value, loan)
+        if self._argument.points_to and not isinstance(value, numbers.Integral):
+            raise InputError(f"{what} is a pointer; pass a device array, not a {type(value).__name__}.")
+        return struct.unpack(f"<{self.code}", pack_scalar(value.item() if is_number else value, type_, what))[0]
+
+    def _pointer(self, value: Any, loan: Loan) -> int:
+        what, argument = self._what, self._argument
+        if argument.type not in ("u64", "b64", "s64") or (self._typed and not argument.points_to):
+            raise InputError(f"{what} is a {argument.type} scalar, not a pointer; pass a number.")
+        view = loan.look(value, what)
+        if view.typed and argument.points_to in TYPES and not holds(view.dtype, TYPES[argument.points_to]):
+            held = dtype_title(view.dtype)
+            raise InputError(f"{what} points to {argument.points_to}, but the array holds {held}; convert it.")
+        if not view.contiguous:
+            raise InputError(
+                f"{what} is not contiguous: its shape is {view.shape} and its strides are {view.strides} bytes. Copy "
+                "it, as with contiguous(); for a kernel that takes strides, pass its address as a number."
+            )
+        alignment = min(argument.alignment, _HOST_ALIGNMENT) if view.place == HOST else argument.alignment
+        if view.address % alignment and view.nbytes:
+            raise InputError(
+                f"{what} is accessed {argument.alignment} bytes at a time, but the array starts "
+                f"{view.address % alignment} past a multiple of {alignment}; copy it, or slice it elsewhere."
+            )
+        if view.nbytes < argument.least_bytes:
+            raise InputError(
+                f"{what} must hold at least {argument.least_bytes} bytes, but an array of shape {view.shape} has "
+                f"{view.nbytes}; pass a larger one."
+            )
+        if not argument.least_bytes:
+            self._note(value, view)
+        return loan.address(value, view)
+
+    def _note(self, value: Any, view: foreign.View) -> None:
+        if isinstance(value, Array):
+            self.kinds.add(value._kind)
+        elif foreign.is_torch(value) and view.place != HOST and view.dtype.kind != "c":
+            self.tensors.add(type(value))
+            self.kinds.add((value.dtype, view.place))
+
+
+def pack_scalar(value: object, type_: Type, what: str) -> bytes:
+    # Compilers declare a float parameter as plain bits.
+    if type_ in (b32, b64) and not isinstance(value, numbers.Integral):
+        type_ = f32 if type_ is b32 else f64
+    if type_ in (f16, bf16, f32, f64):
+        if not isinstance(value, numbers.Real):
+            raise InputError(f"{what} must be a number ({type_}), not {value!r}.")
+        with np.errstate(over="ignore"), contextlib.suppress(OverflowError):
+            rounded = np.array(float(value)).astype(as_dtype(str(type_)))
+            if math.isinf(value) or not np.isinf(rounded):
+                return rounded.tobytes()
+        raise InputError(f"{what} is too large for {type_}: {value!r}.")
+    if not isinstance(value, numbers.Integral):
+        raise InputError(f"{what} must be a whole number ({type_}), not {value!r}.")
+    allowed = integer_range(raw(type_) if type_.kind == "float" else type_)  # A packed pair is given as its bits.
+    if int(value) not in allowed:
+        raise InputError(f"{what} is {type_}, which holds {allowed[0]} to {allowed[-1]}, not {value}.")
+    return (int(value) % (1 << type_.bits)).to_bytes(-(-type_.bits // 8), "little")
