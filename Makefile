@@ -8,10 +8,10 @@ demo: .venv/has-cuda $(if $(value MODEL),.venv/has-models)
 	$(BIN)/python examples/demo.py --model "$$MODEL"
 
 test: .venv/has-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 4
 
 test-full: .venv/has-dev
-	$(BIN)/pytest -m ""
+	$(BIN)/pytest -n auto --maxprocesses 4 -m ""
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -11,7 +11,9 @@ import pytest
 from safetensors.numpy import save_file
 from support.paths import ROOT
 
-ORDER = "errors files isa ir formats builder layout tiles kernels toolchain driver sim runtime ops cli".split()
+ORDER = (
+    "errors files isa ir formats builder layout tiles kernels toolchain driver sim runtime ops diagnostics cli".split()
+)
 ISOLATED = {"driver": {"errors"}, "sim": {"errors", "isa", "ir"}, "layout": {"errors"}}
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ptxgen.cli.resolve import say
+from ptxgen.cli.resolve import AsJson, say
 from ptxgen.errors import BuildError
 from ptxgen.isa.needs import Needs
 from ptxgen.isa.search import search
@@ -19,7 +19,7 @@ def isa(
     parts: Annotated[
         list[str], typer.Argument(metavar="SPELLING...", help="A whole spelling or special register, or parts of one.")
     ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON value.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Say where an instruction exists."""
     parts = [part.strip().removesuffix(";") for part in parts]

@@ -1,15 +1,13 @@
 """`ptxgen list`."""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from ptxgen.cli.resolve import build_catalogue, catalogue
+from ptxgen.cli.resolve import AsJson, build_catalogue, catalogue
 from ptxgen.isa.targets import TARGETS
 
 
-def list_kernels(as_json: Annotated[bool, typer.Option("--json", help="Print one JSON value.")] = False) -> None:
+def list_kernels(as_json: AsJson = False) -> None:
     """List the library's kernels, with their targets and parameters."""
     available = {target.name: build_catalogue(target)[0] for target in TARGETS}
     rows: list[dict[str, Any]] = [

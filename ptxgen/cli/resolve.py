@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,14 @@ from ptxgen.isa.targets import Target
 Params = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set a parameter of the kernel.")
 ]
+DeviceName = Annotated[str | None, typer.Option("--device", "-d", help="cuda, cuda:N, sim or sim:TARGET.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+
+
+def sizes(option: str, text: str, most: int = 3) -> list[int]:
+    if not re.fullmatch(rf"\s*\(?\d{{1,10}}(\s*[,x]\s*\d{{1,10}}){{0,{most - 1}}}\)?\s*", text, re.ASCII):
+        raise InputError(f"{option} takes up to {most} whole numbers, such as 5 or 5,2,2, not {text!r}.")
+    return [int(number) for number in re.findall(r"\d+", text)]
 
 
 def say(message: str) -> None:

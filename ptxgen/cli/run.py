@@ -1,14 +1,13 @@
 """`ptxgen run`."""
 
 import io
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ptxgen.cli.reports import print_profile, print_trace
-from ptxgen.cli.resolve import say
+from ptxgen.cli.resolve import DeviceName, say, sizes
 from ptxgen.errors import InputError
 from ptxgen.files import write_files
 from ptxgen.isa.targets import Target
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 def run(
     case_file: Annotated[Path, typer.Argument(metavar="CASE.json", help="The PTX, the launch and its arguments.")],
-    device: Annotated[str | None, typer.Option("--device", "-d", help="cuda, cuda:N, sim or sim:TARGET.")] = None,
+    device: DeviceName = None,
     sanitize: Annotated[
         bool, typer.Option("--sanitize", help="Look for races, undefined values and divergent barriers.")
     ] = False,
@@ -37,7 +36,7 @@ def run(
 
     if trace is None and (thread, block) != ("0", "0"):
         raise InputError("--thread and --block choose what to trace; name the registers with --trace.")
-    traced = trace is not None and Trace(trace, _position("--thread", thread), _position("--block", block))
+    traced = trace is not None and Trace(trace, sizes("--thread", thread), sizes("--block", block))
     case = Case.read(case_file)
     options = {"sanitize": sanitize, "profile": profile, "trace": traced, "max_steps": max_steps}
     chosen = _device(device, case.program.target, {name: value for name, value in options.items() if value})
@@ -62,12 +61,6 @@ def run(
     matched = sum(difference is None for difference in differences.values())
     say(f"Ran {case.entry} on {chosen}: {matched} of {len(differences)} expected buffers match.")
     raise typer.Exit(matched < len(differences))
-
-
-def _position(option: str, text: str) -> list[int]:
-    if not re.fullmatch(r"\s*\(?\d{1,10}(\s*,\s*\d{1,10}){0,2}\)?\s*", text, re.ASCII):
-        raise InputError(f"{option} takes one to three whole numbers, such as 5 or 5,0,0, not {text!r}.")
-    return [int(number) for number in re.findall(r"\d+", text)]
 
 
 def _device(name: str | None, target: Target, simulator_options: dict[str, Any]) -> "Device":

@@ -120,10 +120,12 @@ class Context:
         """It raises nothing, since the garbage collector calls it. What fails is tried again by `synchronize`."""
         if sys.is_finalizing() or self.driver.forked:
             return
-        with suppress(DriverError):
-            if call and size is None:
-                self.call(call, value)
-                return
+        released = False
+        if call and size is None:
+            with suppress(DriverError), self.current() as driver:
+                released = driver.call(call, value)
+        if released:
+            return
         self._garbage.append(garbage := _Garbage(call, value, max(size or 0, _LEAST_WEIGHT)))
         self._garbage_weight += garbage.weight
         if self._garbage_weight > SPARE_BYTES and not self._is_capturing():

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from ptxgen.driver import launching
 from ptxgen.errors import InputError
 from ptxgen.isa.targets import Dims
-from ptxgen.driver import launching
 from ptxgen.runtime import foreign, quick
 from ptxgen.runtime.arguments import Slot
 from ptxgen.runtime.backend import Attributes, LoadedKernel

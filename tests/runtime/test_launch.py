@@ -198,7 +198,7 @@ def test_shared_memory_beyond_48_kib_needs_no_asking(backend):
 @kernel(block=1)
 def ranks(k, out: Ptr[u32]):
     k.griddepcontrol("wait")
-    k.st(out + k.ctaid.x, k.cluster_ctarank)
+    k.st(out + k.ctaid.x, k.special("%cluster_ctarank"))
 
 
 def test_a_launch_chooses_its_clusters(backend):

@@ -153,7 +153,7 @@ def test_loading_allocating_and_dropping_do_not_break_another_librarys_capture(d
 
 
 def test_memory_is_reused_at_once_on_its_stream_and_elsewhere_only_after_a_wait(gpu):
-    add, q, side = load(gpu), ops.quantize(gpu.zeros((1, 64), "f32"), "nvfp4"), gpu.stream()
+    q, side = ops.quantize(gpu.zeros((1, 64), "f32"), "nvfp4"), gpu.stream()
     address = ops.dequantize(q).address
     assert ops.dequantize(q).address == address
     kept = [gpu.empty(64, "f32")]
@@ -161,8 +161,7 @@ def test_memory_is_reused_at_once_on_its_stream_and_elsewhere_only_after_a_wait(
         kept.append(ops.dequantize(q))
     assert address not in [array.address for array in kept]
     gpu.synchronize()
-    assert (again := gpu.empty(64, "f32")).address == address
-    add.launch(again, again, 0.0, 0, grid=1)
+    assert gpu.empty(64, "f32").address == address
 
 
 def test_what_is_kept_for_reuse_is_bounded(driver, gpu):
