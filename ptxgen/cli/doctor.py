@@ -11,7 +11,8 @@ def doctor(as_json: AsJson = False) -> None:
     from ptxgen.toolchain.cache import cache_folder
     from ptxgen.toolchain.tools import find_tool
 
-    found = survey() | {"cache": str(cache_folder())}
+    found = survey()
+    found["cache"] = str(cache_folder())
     for name, tool in found["tools"].items():
         tool |= {"path": path} if name != "nvjitlink" and (path := find_tool(name)) else {}
     if as_json:
@@ -35,6 +36,6 @@ def doctor(as_json: AsJson = False) -> None:
         row(
             name,
             tool.get("problem")
-            or ", ".join(filter(None, ["cuda" in tool and f"CUDA {tool['cuda']}", tool.get("path")])),
+            or ", ".join(filter(None, [tool.get("cuda") and f"CUDA {tool['cuda']}", tool.get("path")])),
         )
     row("Cache", found["cache"])

@@ -71,7 +71,7 @@ class Launcher:
     def run(self, config: Config, stream: int, values: Sequence[object]) -> None:
         buffer, call, *_ = self._frame()
         self.pack(buffer, 0, config[0], stream, config[1], *values)
-        self._launch_anywhere(call)
+        self.launch_anywhere(call)
 
     def bind(self, config: Config, stream: int, values: Sequence[object]) -> Callable[[], None]:
         """The same launch, to be made many times. Threads may share it."""
@@ -85,13 +85,13 @@ class Launcher:
             except AttributeError:
                 _, _, current, to_current, _ = self._frame()
             if get_current(to_current) or current != context.handle_bytes:
-                self._launch_anywhere(call)
+                self.launch_anywhere(call)
             elif status := launch(*call):
                 raise context.driver.error("cuLaunchKernelEx", status)
 
         return run
 
-    def _launch_anywhere(self, call: tuple[object, ...]) -> None:
+    def launch_anywhere(self, call: tuple[object, ...]) -> None:
         with self.context.current() as driver:
             if status := self.launch(*call):
                 raise driver.error("cuLaunchKernelEx", status)

@@ -26,10 +26,12 @@ def launch({parameters} *more, grid, stream=None, **options):
             pack(buffer, 0, head, chosen, tail, {values})
     except MISFITS:
         call = None
-    if call is None or get_current(to_current) or current != ours:
+    if call is None:
         arguments = (value for value in [{names} *more] if value is not ABSENT)
         return checked(*arguments, grid=grid, stream=stream, tried=launch, **options)
-    if status := launch_kernel(*call):
+    if get_current(to_current) or current != ours:
+        launch_anywhere(call)
+    elif status := launch_kernel(*call):
         raise context.driver.error("cuLaunchKernelEx", status)
     if chosen not in busy:
         busy.add(chosen)
@@ -77,6 +79,7 @@ def specialise(
         "captures": device._backend.kept_by_captures,
         "context": launcher.context,
         "get_current": launcher.get_current,
+        "launch_anywhere": launcher.launch_anywhere,
         "launch_kernel": launcher.launch,
         "local": launcher.local,
         "busy": device._pool.busy,
