@@ -1,6 +1,6 @@
 """Write NVIDIA PTX from Python, and run it on a GPU or on a CPU simulator.
 
-The names in `__all__` here, in `ops`, in `kernels` and in `errors` are public. Everything else is private.
+The names in `__all__` here and in `ops`, `formats`, `checkpoints`, `kernels` and `errors` are public, and no others.
 """
 
 import importlib
@@ -166,6 +166,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name in _RUNTIME:
             return getattr(importlib.import_module(f"ptxgen.{_RUNTIME[name]}"), name)
-        if name in ("ops", "kernels"):
+        if name in ("checkpoints", "formats", "kernels", "ops"):
             return importlib.import_module(f"ptxgen.{name}")
         raise AttributeError(f"module 'ptxgen' has no attribute {name!r}")

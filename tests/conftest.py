@@ -21,6 +21,7 @@ def sim():
     return ptxgen.Simulator(sanitize=True)
 
 
+@pytest.fixture(scope="session")
 def real_gpu():
     try:
         return ptxgen.get_device("cuda")
@@ -31,7 +32,7 @@ def real_gpu():
 @pytest.fixture(scope="session", params=["sim", "gpu"])
 def device(request, sim):
     """The simulator, and then a GPU where there is one."""
-    return sim if request.param == "sim" else real_gpu()
+    return sim if request.param == "sim" else request.getfixturevalue("real_gpu")
 
 
 @pytest.fixture(scope="session")
@@ -66,9 +67,9 @@ def gpu(driver):
 
 
 @pytest.fixture(params=["sim", "stand-in", "gpu"])
-def backend(request, sim):
+def backend(request):
     """A device on each of the three back ends."""
-    return {"sim": lambda: sim, "stand-in": lambda: request.getfixturevalue("gpu"), "gpu": real_gpu}[request.param]()
+    return request.getfixturevalue({"sim": "sim", "stand-in": "gpu", "gpu": "real_gpu"}[request.param])
 
 
 @pytest.fixture(scope="session")

@@ -61,9 +61,9 @@ class Ptr(Generic[T]):
             self._region.refuse(self._region.emitter)
         return self.get()
 
-    def view(self, element: type[U]) -> "Ptr[U]":
-        """The same address, holding another type."""
-        now = self._now()
+    def view(self, element: type[U], offset: Reg[Any] | int = 0) -> "Ptr[U]":
+        """The address that is `offset` bytes on, holding another type."""
+        now = self._now() if type(offset) is int and not offset else self._moved(offset, 1)
         return Ptr(require_type(element), now.space, now._base, now._offset, now._multiple, now._extent, now._demands)
 
     def sized(self, count: int) -> "Ptr[T]":

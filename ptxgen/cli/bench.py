@@ -94,7 +94,7 @@ def _launch(
 def _argument(argument: Argument, text: str) -> object:
     import numpy as np
 
-    from ptxgen.formats.elements import as_dtype
+    from ptxgen.formats.dtypes import as_dtype
 
     try:
         if not argument.points_to:

@@ -78,7 +78,7 @@ def _device(name: str | None, target: Target, simulator_options: dict[str, Any])
 def _npy(values: Any) -> bytes:
     import numpy as np
 
-    from ptxgen.formats.elements import from_ml_dtypes
+    from ptxgen.formats.dtypes import from_ml_dtypes
 
     file = io.BytesIO()
     np.save(file, values.view(f"u{values.itemsize}") if from_ml_dtypes(values.dtype) else values)

@@ -13,7 +13,7 @@ from ptxgen.builder.convert.bits import vector, word_of
 from ptxgen.builder.kernel import kernel
 from ptxgen.builder.pointers import Ptr
 from ptxgen.diagnostics.trial import Trial, Trials
-from ptxgen.formats.elements import as_dtype
+from ptxgen.formats.dtypes import as_dtype
 from ptxgen.isa.targets import Target
 from ptxgen.isa.types import TYPES
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxgen.formats.elements import as_dtype
+from ptxgen.formats.dtypes import as_dtype
 
 Array = NDArray[Any]
 

@@ -10,7 +10,7 @@ import numpy as np
 from ptxgen.diagnostics import fragments
 from ptxgen.diagnostics.fragments import Array
 from ptxgen.diagnostics.trial import Trial, Trials
-from ptxgen.formats.elements import as_dtype
+from ptxgen.formats.dtypes import as_dtype
 from ptxgen.ir.program import Program
 from ptxgen.isa.forms import Variant, role
 from ptxgen.isa.operands import Value, Values

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ptxgen.diagnostics.trial import Results
 from ptxgen.errors import InputError
 from ptxgen.formats import nvfp4
-from ptxgen.formats.elements import as_dtype
+from ptxgen.formats.dtypes import as_dtype
 from ptxgen.isa.targets import Dims
 from ptxgen.kernels.cast_nvfp4 import TENSOR_SCALE_THREADS
 from ptxgen.kernels.gemm import TILE_M

@@ -1,77 +1,81 @@
-"""Element types: their PTX types and their NumPy dtypes."""
+"""The element types, as data. Building a kernel needs no NumPy, so other libraries' types are held by name."""
 
-from typing import Any
+from enum import IntEnum
 
-import ml_dtypes
-import numpy as np
-from numpy.typing import DTypeLike
+from attrs import frozen
 
-from ptxgen.errors import InputError, nearest
-from ptxgen.formats.names import FLOAT_NAMES, FloatName
-from ptxgen.isa.types import Type, e2m1, tf32, u8
+from ptxgen.isa.types import TYPES, Type
 
-PACKED_FP4 = np.dtype([("e2m1x2", "u1")])
-"""Two e2m1 to a byte, the first in the low nibble. NumPy has no such number, so it is a record of one byte."""
 
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "e5m2": np.dtype(ml_dtypes.float8_e5m2),
-    "e2m3": np.dtype(ml_dtypes.float6_e2m3fn),
-    "e3m2": np.dtype(ml_dtypes.float6_e3m2fn),
-    "e2m1": np.dtype(ml_dtypes.float4_e2m1fn),
-    "ue8m0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    "e2m1x2": PACKED_FP4,
-    "float4_e2m1fn_x2": PACKED_FP4,
-    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"s{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+class Code(IntEnum):
+    """Named as in dlpack.h, after `kDL`."""
+
+    Int = 0
+    UInt = 1
+    Float = 2
+    Bfloat = 4
+    Complex = 5
+    Bool = 6
+    Float8_e4m3fn = 10
+    Float8_e5m2 = 12
+    Float8_e8m0fnu = 14
+    Float6_e2m3fn = 15
+    Float6_e3m2fn = 16
+    Float4_e2m1fn = 17
+
+
+@frozen(repr=False)
+class Element:
+    """A type of number. `stored_as` names the type that memory holds it as, and `lanes` how many one of it holds."""
+
+    name: str
+    bits: int
+    stored_as: str
+    ptx: Type
+    lanes: int = 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@frozen
+class Names:
+    """What the libraries call a type that memory can hold. None where one has no such type."""
+
+    numpy: str
+    dlpack: tuple[int, int, int]
+    safetensors: str | None
+    in_torch: bool = True
+
+
+NAMES = {
+    **{f"f{n}": Names(f"float{n}", (Code.Float, n, 1), f"F{n}") for n in (64, 32, 16)},
+    "bf16": Names("bfloat16", (Code.Bfloat, 16, 1), "BF16"),
+    "e4m3": Names("float8_e4m3fn", (Code.Float8_e4m3fn, 8, 1), "F8_E4M3"),
+    "e5m2": Names("float8_e5m2", (Code.Float8_e5m2, 8, 1), "F8_E5M2"),
+    "ue8m0": Names("float8_e8m0fnu", (Code.Float8_e8m0fnu, 8, 1), "F8_E8M0"),
+    # One to a byte. safetensors has these three only packed.
+    "e2m3": Names("float6_e2m3fn", (Code.Float6_e2m3fn, 6, 1), None, in_torch=False),
+    "e3m2": Names("float6_e3m2fn", (Code.Float6_e3m2fn, 6, 1), None, in_torch=False),
+    "e2m1": Names("float4_e2m1fn", (Code.Float4_e2m1fn, 4, 1), None, in_torch=False),
+    "e2m1x2": Names("float4_e2m1fn_x2", (Code.Float4_e2m1fn, 4, 2), "F4"),
+    **{f"s{n}": Names(f"int{n}", (Code.Int, n, 1), f"I{n}") for n in (8, 16, 32, 64)},
+    **{f"u{n}": Names(f"uint{n}", (Code.UInt, n, 1), f"U{n}") for n in (8, 16, 32, 64)},
+    "bool": Names("bool", (Code.Bool, 8, 1), "BOOL"),
 }
 
+_SUB_BYTE = {"e2m3": 6, "e3m2": 6, "e2m1": 4}
+_OTHERS = (
+    Element("flex32", 32, "f32", TYPES["f32"]),
+    Element("tf32", 32, "f32", TYPES["tf32"]),
+    Element("ue4m3", 8, "e4m3", TYPES["e4m3"]),
+    Element("bool", 8, "bool", TYPES["u8"]),
+    Element("bool_u8", 8, "u8", TYPES["u8"]),
+    Element("bool_u32", 32, "u32", TYPES["u32"]),
+    *(Element(f"s{bits}", bits, "s8", TYPES["s8"]) for bits in (4, 2)),
+)
 
-def from_ml_dtypes(dtype: np.dtype[Any]) -> bool:
-    """bf16, fp8 and their kin. An `.npy` file cannot name them, so it holds them as unsigned integers."""
-    return dtype.type.__module__ == "ml_dtypes"
-
-
-def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    """A numeric dtype, from NumPy's, ml_dtypes', torch's or PTX's name for it. A PTX name wins: "u8" has 8 bits."""
-    if type(dtype).__module__ == "torch":
-        dtype = str(dtype).removeprefix("torch.")
-    if isinstance(dtype, str) and dtype in _DTYPES:
-        return _DTYPES[dtype]
-    try:
-        found = np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError):
-        guess = nearest(str(dtype), [known.name for known in _DTYPES.values()]) or "float32"
-        raise InputError(f"Unknown dtype {dtype!r}. Did you mean {guess!r}?") from None
-    if found.kind not in "biufc" and not from_ml_dtypes(found) and found != PACKED_FP4:
-        raise InputError(f"An array of {found} does not hold numbers; use a dtype such as float32 or uint8.")
-    return found if found.isnative else found.newbyteorder("=")
-
-
-def holds(dtype: np.dtype[Any], type_: Type) -> bool:
-    """Whether an array of `dtype` can stand behind a `Ptr[type_]`.
-
-    Bit types take any array, and u8 any of narrow floats. Narrow and packed types also take their bits, as integers.
-    """
-    element = "f32" if type_ is tf32 else str(type_.element)
-    if type_.kind == "bits" or (element in _DTYPES and dtype == _DTYPES[element]):
-        return type_.element is not e2m1 or type_.lanes == 1
-    if type_ is u8:
-        return dtype.itemsize == 1 and dtype.kind != "i"
-    if type_.lanes == 1 and (type_.bits > 8 or type_.kind != "float"):
-        return False
-    return dtype.kind in "iu" or (dtype == PACKED_FP4 and type_.element is e2m1)
-
-
-def dtype_title(dtype: np.dtype[Any]) -> str:
-    return "e2m1x2" if dtype == PACKED_FP4 else str(dtype)
-
-
-def float_name(dtype: DTypeLike, role: str) -> FloatName:
-    found = as_dtype(dtype)
-    for name in FLOAT_NAMES:
-        if found == _DTYPES[name]:
-            return name
-    raise InputError(f"{role} must be bfloat16, float16 or float32, not {found}; convert it to one of those.")
+ELEMENTS = {
+    **{n: Element(n, _SUB_BYTE.get(n, TYPES[n].bits), n, TYPES[n], TYPES[n].lanes) for n in NAMES if n in TYPES},
+    **{element.name: element for element in _OTHERS},
+}

@@ -1,8 +1,41 @@
 """The kernel library. `docs/kernels.md` gives each kernel's arguments and grid."""
 
-from ptxgen.kernels.cast_nvfp4 import dequantize_nvfp4, quantize_nvfp4, tensor_scale_nvfp4
+from ptxgen.kernels.cast.dequantize import dequantizer, relayout_scales
+from ptxgen.kernels.cast.quantize import absmax, quantizer
 from ptxgen.kernels.gemm import gemm_nvfp4
 
-__all__ = ["CATALOGUE", "dequantize_nvfp4", "gemm_nvfp4", "quantize_nvfp4", "tensor_scale_nvfp4"]
+__all__ = [
+    "CATALOGUE",
+    "absmax",
+    "dequantize",
+    "dequantize_nvfp4",
+    "gemm_nvfp4",
+    "per_token_cast",
+    "quantize",
+    "quantize_nvfp4",
+    "relayout_scales",
+]
 
-CATALOGUE = {kernel.name: kernel for kernel in (dequantize_nvfp4, gemm_nvfp4, quantize_nvfp4, tensor_scale_nvfp4)}
+quantize = quantizer("quantize", "Quantise floats, or quantised values again, to any scheme.", "mxfp8")
+quantize_nvfp4 = quantizer("quantize_nvfp4", "Quantise to packed e2m1, with interleaved e4m3 scales.", "nvfp4")
+per_token_cast = quantizer(
+    "per_token_cast",
+    "Quantise each row in groups, as DeepSeek's TileKernels does.",
+    "e4m3,granularity=128,recipe=tilekernels",
+)
+dequantize = dequantizer("dequantize", "Restore the values of any scheme to floats.", "mxfp8")
+dequantize_nvfp4 = dequantizer("dequantize_nvfp4", "Restore NVFP4, with interleaved scales, to floats.", "nvfp4")
+
+CATALOGUE = {
+    kernel.name: kernel
+    for kernel in (
+        absmax,
+        dequantize,
+        dequantize_nvfp4,
+        gemm_nvfp4,
+        per_token_cast,
+        quantize,
+        quantize_nvfp4,
+        relayout_scales,
+    )
+}

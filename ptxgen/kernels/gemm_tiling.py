@@ -9,7 +9,6 @@ from typing import Final
 
 from attrs import frozen
 
-from ptxgen.formats import nvfp4
 from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.layout import fragments
 from ptxgen.layout.fragments import CHUNK_BYTES, MMA_CHUNKS
@@ -17,7 +16,8 @@ from ptxgen.layout.layout import Index, Layout
 from ptxgen.layout.scales import ATOM, ATOM_COLUMNS, ATOM_ROWS
 from ptxgen.layout.swizzle import Swizzle
 
-MMA_K = ATOM_COLUMNS * nvfp4.GROUP
+GROUP = 16
+MMA_K = ATOM_COLUMNS * GROUP
 SLICES = 2
 """A stage is two MMAs deep."""
 TILE_K = SLICES * MMA_K

@@ -1,12 +1,17 @@
-"""The interleaved layout in which cuBLAS and CUTLASS keep block scales.
+"""The layouts of block scales.
 
-The matrix of scale bytes is padded with zeros to whole atoms of 128 rows and 4 columns, stored row of atoms by row.
-Within an atom, 16 consecutive bytes hold the four columns of rows r, r + 32, r + 64 and r + 96.
+In the interleaved one of cuBLAS and CUTLASS, the matrix of scale bytes is padded with zeros to whole atoms of 128
+rows and 4 columns, stored row of atoms by row. Within an atom, 16 consecutive bytes hold the four columns of
+rows r, r + 32, r + 64 and r + 96.
 """
 
 from ptxgen.layout.layout import Index, Layout
 
 ATOM_ROWS, ATOM_COLUMNS = 128, 4
+PER_WORD = 4
+"""How many neighbouring ue8m0 of a row are packed into one."""
+TMA_BYTES = 16
+"""Tensor copies need each column of a column-major matrix to be a multiple of this."""
 
 ATOM = Layout(((32, 4), ATOM_COLUMNS), ((16, 4), 1))
 """(row, column) -> byte."""

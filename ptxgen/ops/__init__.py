@@ -5,8 +5,18 @@ import sys
 from ptxgen.ops.cast import dequantize, quantize
 from ptxgen.ops.linear import matmul
 from ptxgen.ops.tensor import QuantizedTensor
+from ptxgen.ops.tile_casts import per_block_cast, per_channel_cast, per_token_cast
 
-__all__ = ["QuantizedTensor", "dequantize", "matmul", "quantize", "register_with_torch"]
+__all__ = [
+    "QuantizedTensor",
+    "dequantize",
+    "matmul",
+    "per_block_cast",
+    "per_channel_cast",
+    "per_token_cast",
+    "quantize",
+    "register_with_torch",
+]
 
 
 def register_with_torch() -> None:

@@ -41,8 +41,9 @@ class OnDevice:
     def give(self, buffer: Any) -> Any:
         return buffer
 
-    def from_host(self, device: Device, values: np.ndarray[Any, Any]) -> Any:
-        return device.array(values)
+    def adopt(self, device: Device, x: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """The bytes of `x` as a buffer."""
+        return (x if isinstance(x, Array) and x.device is device else device.array(x)).view(dtype, shape)
 
 
 class OnHost(OnDevice):
@@ -54,7 +55,7 @@ class OnHost(OnDevice):
     def take(self, device: Device, x: Any) -> Any:
         if isinstance(x, np.ndarray) and device._backend.place == HOST:
             return x if x.flags.c_contiguous and x.dtype.isnative and not x.ctypes.data % ALIGNMENT else device.array(x)
-        return device.array(x)
+        return x if isinstance(x, Array) and x.device is device else device.array(x)
 
     def settle(self, device: Device) -> None:
         """A caller on the host knows nothing of streams, so the result must be ready for any."""
@@ -62,10 +63,7 @@ class OnHost(OnDevice):
             device._wait(stream)
 
     def give(self, buffer: Any) -> Any:
-        return self.from_host(buffer.device, buffer.numpy())
-
-    def from_host(self, device: Device, values: np.ndarray[Any, Any]) -> Any:
-        return to_torch(values).to(self._torch_device) if self.is_torch else values
+        return to_torch(buffer.numpy()).to(self._torch_device) if self.is_torch else buffer.numpy()
 
 
 class InTorch(OnDevice):
@@ -80,8 +78,9 @@ class InTorch(OnDevice):
     def empty(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return sys.modules["torch"].empty(shape, dtype=_torch_dtype(dtype), device=_torch_device(device))
 
-    def from_host(self, device: Device, values: np.ndarray[Any, Any]) -> Any:
-        return to_torch(values).to(_torch_device(device))
+    def adopt(self, device: Device, x: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        x = x if foreign.is_torch(x) else to_torch(device.array(x).numpy())
+        return self.take(device, x.to(_torch_device(device))).view(_torch_dtype(dtype)).reshape(shape)
 
 
 ON_DEVICE, IN_NUMPY, IN_TORCH = OnDevice(), OnHost(), InTorch()

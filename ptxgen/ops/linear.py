@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ptxgen.errors import InputError
-from ptxgen.formats.elements import as_dtype, float_name
+from ptxgen.formats.dtypes import as_dtype, float_name
+from ptxgen.formats.schemes import SCHEMES
 from ptxgen.kernels.gemm import TILE_M, gemm_nvfp4
 from ptxgen.kernels.gemm_tiling import MMA_K
 from ptxgen.layout.scales import ceil_div
@@ -17,6 +18,7 @@ from ptxgen.ops.tensor import QuantizedTensor, require_quantized
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.function import Function
 
+_NVFP4 = SCHEMES["nvfp4"].text
 _WIDE = {"tile_n": 256, "stages": 3}
 _NARROW = {"tile_n": 128, "stages": 2}  # Two such blocks share an SM.
 
@@ -60,10 +62,18 @@ def _plan(device: Device, x: tuple[int, ...], w: tuple[int, int], out_dtype: Any
     return _Plan(loaded(device, gemm_nvfp4, out_dtype=dtype, **tile), shape, as_dtype(dtype), (m, n, depth), grid)
 
 
+def _operand(q: QuantizedTensor, name: str) -> QuantizedTensor:
+    if q.scheme.but(recipe="", layout="plain") != SCHEMES["nvfp4"].but(layout="plain"):
+        raise InputError(f'matmul takes NVFP4, and {name} is {q.scheme}; use ops.quantize({name}, "nvfp4").')
+    return q.with_layout("interleaved")
+
+
 def run_matmul(x: QuantizedTensor, w: QuantizedTensor, out_dtype: Any) -> Any:
     device = x.device
     if w._device is not device:
         w = w.to(device)
+    if x._scheme != _NVFP4 or w._scheme != _NVFP4:
+        x, w = _operand(x, "x"), _operand(w, "w")
     name = (
         x._dtype if out_dtype is None else out_dtype if type(out_dtype) is str else float_name(out_dtype, "out_dtype")
     )

@@ -9,7 +9,7 @@ from ptxgen.runtime.device import Device
 from ptxgen.runtime.function import Function
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=1024)
 def loaded(device: Device, kernel: Kernel, **params: ParamValue) -> Function:
     try:
         program = kernel.build(device.target, **params)

@@ -6,11 +6,16 @@ from typing import Any
 import numpy as np
 
 from ptxgen.errors import InputError
-from ptxgen.formats import nvfp4
-from ptxgen.formats.elements import as_dtype
+from ptxgen.formats.dtypes import as_dtype, dtype_title, float_name, from_ml_dtypes
 from ptxgen.formats.names import FloatName
-from ptxgen.layout.scales import interleaved
-from ptxgen.ops.homes import IN_TORCH, OnDevice, OnHost, locate
+from ptxgen.formats.schemes import Scheme, get_scheme
+from ptxgen.kernels.cast.dequantize import RELAYOUT_THREADS, relayout_scales
+from ptxgen.kernels.cast.plan import scale_matrix
+from ptxgen.layout.scales import ceil_div
+from ptxgen.ops.buffers import buffers_of, has_padding, value_shape
+from ptxgen.ops.homes import IN_TORCH, OnDevice, OnHost, describe, locate
+from ptxgen.ops.loading import loaded
+from ptxgen.runtime.array import Array
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.select import get_device
 
@@ -18,7 +23,8 @@ from ptxgen.runtime.select import get_device
 class QuantizedTensor:
     """What `quantize` returns. It lives on a device, and its properties are of the kind that was quantised.
 
-    It is a plain class, which `torch.compile` can see through. While that traces, `_device` may be a name or None.
+    It is a plain class, which `torch.compile` can see through: so its scheme is kept as text, and while that traces,
+    `_device` may be a name or None.
     """
 
     def __init__(
@@ -26,17 +32,52 @@ class QuantizedTensor:
         scheme: str,
         shape: tuple[int, ...],
         dtype: FloatName,
-        buffers: tuple[Any, Any, Any],
+        buffers: tuple[Any, ...],
         home: OnDevice,
         device: Device | str | None,
     ) -> None:
-        self.scheme, self.shape = scheme, shape
+        self._scheme, self.shape, self._buffers = scheme, shape, buffers
         self._dtype, self._home, self._device = dtype, home, device
-        self._buffers = buffers
-        """The data, the interleaved scales and the tensor scale, as the kernels take them."""
+
+    @classmethod
+    def from_parts(
+        cls,
+        scheme: Scheme | str,
+        data: Any,
+        scales: Any,
+        global_scale: Any = None,
+        *,
+        dtype: Any = "bfloat16",
+        device: Device | str | None = None,
+    ) -> "QuantizedTensor":
+        """From arrays quantised elsewhere. `scales` are as the scheme stores them; integers stand for bits."""
+        scheme, (data, device, home) = get_scheme(scheme), locate(data, device)
+        if scheme.two_level != (global_scale is not None):
+            raise InputError(f"{scheme} takes {'a' if scheme.two_level else 'no'} global_scale.")
+        scheme = scheme.but(recipe="finite") if scheme.two_level else scheme
+        shape, buffers = value_shape(scheme, describe(data)[0]), []
+        outer = np.float32(global_scale) if isinstance(global_scale, int | float) else global_scale
+        parts = {"data": data, "scales": scales, "global_scale": outer}
+        for (name, part), (sizes, wanted) in zip(parts.items(), buffers_of(scheme, shape), strict=False):
+            given_sizes, given = describe(part := locate(part, device)[0])
+            same_type = given == as_dtype(wanted) or (
+                given.kind in "iuV" and not from_ml_dtypes(given) and wanted != "float32"
+            )
+            alike = given_sizes == sizes or (len(sizes) < 2 and math.prod(given_sizes) == math.prod(sizes))
+            if not (alike and same_type and given.itemsize == as_dtype(wanted).itemsize):
+                raise InputError(
+                    f"For {shape} values in {scheme}, {name} must be {sizes} of {wanted}, not {given_sizes} of "
+                    f'{dtype_title(given)}. For scales as they are read, add ",layout=plain" to the scheme.'
+                )
+            buffers.append(home.adopt(device, part, sizes, as_dtype(wanted)))
+        return cls(scheme.text, shape, float_name(dtype, "dtype"), tuple(buffers), home, device)
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.scheme}, {self.shape}, from {self.dtype}, on {self.device.name})"
+
+    @property
+    def scheme(self) -> Scheme:
+        return get_scheme(self._scheme)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -51,26 +92,41 @@ class QuantizedTensor:
 
     @property
     def data(self) -> Any:
-        """uint8, `[..., columns / 2]`: two e2m1 to a byte, the even column in the low nibble."""
         return self._home.give(self._buffers[0])
 
     @property
     def scales(self) -> Any:
-        """float8_e4m3fn, `[..., columns / 16]`."""
-        rows, groups, device = math.prod(self.shape[:-1]), self.shape[-1] // nvfp4.GROUP, self.device
-        offsets = interleaved(rows, groups)(np.arange(rows)[:, None], np.arange(groups))
-        stored = device.array(self._buffers[1]).numpy()
-        return self._home.from_host(device, stored[offsets].reshape(*self.shape[:-1], groups))
+        """`[..., rows, groups]`, however they are stored."""
+        return self.with_layout("plain").stored_scales
 
     @property
-    def interleaved_scales(self) -> Any:
-        """The scales as they are stored, and as cuBLAS and CUTLASS take them: flat and padded."""
+    def stored_scales(self) -> Any:
         return self._home.give(self._buffers[1])
 
     @property
     def global_scale(self) -> Any:
-        """float32, with no dimensions. A value is `e2m1 * (global_scale * scale)`."""
-        return self._home.give(self._buffers[2])
+        """float32, with no dimensions; None unless the scheme has two levels."""
+        if len(self._buffers) < 3:
+            return None
+        first = self._buffers[2]
+        return self._home.give(first.view(first.dtype, ()) if isinstance(first, Array) else first.reshape(-1)[0])
+
+    def with_layout(self, layout: str, *, packed_scales: bool = False) -> "QuantizedTensor":
+        """The same data, with its scales moved to another layout."""
+        scheme, device = self.scheme, self.device
+        if (other := scheme.but(layout=layout, packed_scales=packed_scales)) == scheme:
+            return self
+        (sizes, dtype), (rows, columns) = buffers_of(other, self.shape)[1], scale_matrix(scheme, self.shape)
+        move = loaded(device, relayout_scales, scheme=scheme.text, to=other.text)
+        moved = self._home.empty(device, sizes, as_dtype(dtype))
+        if has_padding(other, self.shape):
+            device.clear(moved)
+        move.launch(
+            moved, self._buffers[1], rows, columns, grid=(ceil_div(columns, RELAYOUT_THREADS), min(rows, 65535))
+        )
+        self._home.settle(device)
+        buffers = self._buffers[0], moved, *self._buffers[2:]
+        return QuantizedTensor(other.text, self.shape, self._dtype, buffers, self._home, device)
 
     def to(self, device: Device | str) -> "QuantizedTensor":
         """The same tensor on `device`; a copy, unless it is there already."""
@@ -79,8 +135,8 @@ class QuantizedTensor:
             return self
         if home is IN_TORCH and device._backend.place != self.device._backend.place:
             home = OnHost(self._buffers[0].device)
-        data, scales, tensor_scale = self._buffers if home is IN_TORCH else map(device.array, self._buffers)
-        return QuantizedTensor(self.scheme, self.shape, self._dtype, (data, scales, tensor_scale), home, device)
+        buffers = self._buffers if home is IN_TORCH else tuple(map(device.array, self._buffers))
+        return QuantizedTensor(self._scheme, self.shape, self._dtype, buffers, home, device)
 
 
 def require_quantized(tensor: object, name: str) -> None:

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 
 from ptxgen.errors import InputError
-from ptxgen.formats.elements import float_name
-from ptxgen.ops.cast import buffers_for, run_dequantize, run_quantize
+from ptxgen.formats.dtypes import float_name
+from ptxgen.formats.schemes import get_scheme
+from ptxgen.ops.buffers import buffers_of, value_shape
+from ptxgen.ops.cast import Options, run_dequantize, run_quantize
 from ptxgen.ops.homes import IN_TORCH, locate
 from ptxgen.ops.linear import product_shape, run_matmul
 from ptxgen.ops.tensor import QuantizedTensor
@@ -17,36 +19,44 @@ _NAMES: dict[Any, Any] = {torch.bfloat16: "bf16", torch.float16: "f16", torch.fl
 _DTYPES = {key: dtype for dtype, name in _NAMES.items() for key in (dtype, name, str(dtype).removeprefix("torch."))}
 
 
-def _register(schema: str, real: Any, fake: Any) -> None:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"ptxgen::{name}", fake, lib=_LIBRARY)
-
-
-def _checked_shape(scheme: str, buffers: list[Any]) -> tuple[int, ...]:
+def _checked_shape(text: str, buffers: list[Any]) -> tuple[int, ...]:
     """That of the values which the buffers stand for."""
-    shape = (*buffers[0].shape[:-1], 2 * buffers[0].shape[-1]) if buffers and buffers[0].ndim else ()
-    wanted = [(sizes, getattr(torch, name)) for sizes, name in buffers_for(scheme, shape)]
+    shape = value_shape(scheme := get_scheme(text), tuple(buffers[0].shape) if buffers else ())
+    wanted = [(sizes, getattr(torch, name)) for sizes, name in buffers_of(scheme, shape)]
     if [(tuple(buffer.shape), buffer.dtype) for buffer in buffers] != wanted:
         raise InputError(f"A tensor of {shape} in {scheme} has the buffers {wanted}; pass what quantize gave.")
     return shape
 
 
-def _tensor(scheme: str, buffers: list[Any], device: str | None) -> QuantizedTensor:
-    shape, (_, chosen, home) = _checked_shape(scheme, buffers), locate(buffers[0], device)
-    data, scales, tensor_scale = (home.take(chosen, buffer) for buffer in buffers)
-    return QuantizedTensor(scheme, shape, "f32", (data, scales, tensor_scale), home, chosen)
+def _tensor(scheme: str, buffers: list[Any], on: str | None) -> QuantizedTensor:
+    shape, (_, device, home) = _checked_shape(scheme, buffers), locate(buffers[0], on)
+    return QuantizedTensor(scheme, shape, "f32", tuple(home.take(device, buffer) for buffer in buffers), home, device)
 
 
-def _quantize(x: Any, scheme: str, global_scale: float | None = None, on: str | None = None) -> list[Any]:
-    q = run_quantize(x, scheme, global_scale, on)
+def _quantize(
+    x: Any, scheme: str, global_scale: Any = None, absmax: Any = None, seed: Any = None, on: str | None = None
+) -> list[Any]:
+    q = run_quantize(x, get_scheme(scheme), Options(global_scale, absmax, seed), on)
     return [q._home.give(buffer) for buffer in q._buffers]
+
+
+def _empty_buffers(like: Any, scheme: str, shape: tuple[int, ...]) -> list[Any]:
+    return [like.new_empty(sizes, dtype=getattr(torch, name)) for sizes, name in buffers_of(get_scheme(scheme), shape)]
 
 
 def _fake_quantize(x: Any, scheme: str, *_: Any, **__: Any) -> list[Any]:
     float_name(x.dtype, "x")
-    return [x.new_empty(sizes, dtype=getattr(torch, name)) for sizes, name in buffers_for(scheme, tuple(x.shape))]
+    return _empty_buffers(x, scheme, tuple(x.shape))
+
+
+def _requantize(
+    x: Any, x_scheme: str, scheme: str, global_scale: Any = None, absmax: Any = None, seed: Any = None, on: Any = None
+) -> list[Any]:
+    return _quantize(_tensor(x_scheme, x, on), scheme, global_scale, absmax, seed, on)
+
+
+def _fake_requantize(x: list[Any], x_scheme: str, scheme: str, *_: Any, **__: Any) -> list[Any]:
+    return _empty_buffers(x[0], scheme, _checked_shape(x_scheme, x))
 
 
 def _dequantize(q: list[Any], scheme: str, out_dtype: Any, on: str | None = None) -> Any:
@@ -66,15 +76,19 @@ def _fake_matmul(x: list[Any], x_scheme: str, w: list[Any], w_scheme: str, out_d
     return x[0].new_empty(shape, dtype=_dtype(out_dtype))
 
 
-_DEVICE = "str? on=None"
-_register(f"quantize(Tensor x, str scheme, float? global_scale=None, {_DEVICE}) -> Tensor[]", _quantize, _fake_quantize)
+def _register(start: str, result: str, real: Any, fake: Any) -> None:
+    name = _LIBRARY.define(f"{start}, str? on=None) -> {result}", tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"ptxgen::{name}", fake, lib=_LIBRARY)
+
+
+_TO = "str scheme, float? global_scale=None, float? absmax=None, int? seed=None"
+_register(f"quantize(Tensor x, {_TO}", "Tensor[]", _quantize, _fake_quantize)
+_register(f"requantize(Tensor[] x, str x_scheme, {_TO}", "Tensor[]", _requantize, _fake_requantize)
+_register("dequantize(Tensor[] q, str scheme, ScalarType out_dtype", "Tensor", _dequantize, _fake_dequantize)
 _register(
-    f"dequantize(Tensor[] q, str scheme, ScalarType out_dtype, {_DEVICE}) -> Tensor", _dequantize, _fake_dequantize
-)
-_register(
-    f"matmul(Tensor[] x, str x_scheme, Tensor[] w, str w_scheme, ScalarType out_dtype, {_DEVICE}) -> Tensor",
-    _matmul,
-    _fake_matmul,
+    "matmul(Tensor[] x, str x_scheme, Tensor[] w, str w_scheme, ScalarType out_dtype", "Tensor", _matmul, _fake_matmul
 )
 
 
@@ -88,19 +102,20 @@ def _name(device: Device | str | None, default: Device | str | None = None) -> s
     return device.name if isinstance(device, Device) else device
 
 
-def trace_quantize(x: Any, scheme: str, global_scale: float | None, device: Device | str | None) -> QuantizedTensor:
-    data, scales, tensor_scale = torch.ops.ptxgen.quantize(x.detach(), scheme, global_scale, _name(device))
-    return QuantizedTensor(
-        scheme, tuple(x.shape), _NAMES[x.dtype], (data, scales, tensor_scale), IN_TORCH, _name(device)
-    )
+def trace_quantize(x: Any, scheme: str, global_scale: Any, absmax: Any, seed: Any, device: Any) -> QuantizedTensor:
+    if isinstance(x, QuantizedTensor):
+        on, dtype = _name(device, x._device), x._dtype
+        buffers = torch.ops.ptxgen.requantize(list(x._buffers), x._scheme, scheme, global_scale, absmax, seed, on)
+    else:
+        buffers = torch.ops.ptxgen.quantize(x.detach(), scheme, global_scale, absmax, seed, on := _name(device))
+        dtype = _NAMES[x.dtype]
+    return QuantizedTensor(scheme, tuple(x.shape), dtype, tuple(buffers), IN_TORCH, on)
 
 
 def trace_dequantize(q: QuantizedTensor, out_dtype: Any, device: Device | str | None) -> Any:
-    return torch.ops.ptxgen.dequantize(list(q._buffers), q.scheme, _dtype(out_dtype), _name(device, q._device))
+    return torch.ops.ptxgen.dequantize(list(q._buffers), q._scheme, _dtype(out_dtype), _name(device, q._device))
 
 
 def trace_matmul(x: QuantizedTensor, w: QuantizedTensor, out_dtype: Any, device: Device | str | None) -> Any:
-    dtype = _dtype(x._dtype if out_dtype is None else out_dtype)
-    return torch.ops.ptxgen.matmul(
-        list(x._buffers), x.scheme, list(w._buffers), w.scheme, dtype, _name(device, x._device)
-    )
+    dtype, on = _dtype(x._dtype if out_dtype is None else out_dtype), _name(device, x._device)
+    return torch.ops.ptxgen.matmul(list(x._buffers), x._scheme, list(w._buffers), w._scheme, dtype, on)

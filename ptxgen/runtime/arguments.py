@@ -10,7 +10,7 @@ import numpy as np
 
 from ptxgen.driver.declarations import TENSOR_MAP_BYTES
 from ptxgen.errors import InputError
-from ptxgen.formats.elements import as_dtype, dtype_title, holds
+from ptxgen.formats.dtypes import as_dtype, dtype_title, holds
 from ptxgen.ir.program import TENSOR_MAP
 from ptxgen.isa.types import TYPES, Type, b32, b64, bf16, f16, f32, f64, integer_range, raw
 from ptxgen.runtime import foreign

@@ -1,5 +1,7 @@
 """An array in a device's memory."""
 
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,7 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from ptxgen.driver.declarations import LEGACY_STREAM
 from ptxgen.errors import InputError
-from ptxgen.formats.elements import dtype_title
+from ptxgen.formats.convert import span_of
+from ptxgen.formats.dtypes import as_dtype, dtype_title
 from ptxgen.runtime import dlpack
 from ptxgen.runtime.backend import HOST
 from ptxgen.runtime.foreign import UNORDERED, stream_number
@@ -16,6 +19,9 @@ from ptxgen.runtime.pool import Block
 if TYPE_CHECKING:
     from ptxgen.runtime.device import Device
 
+_ALIGNMENT = 256
+"""That of every allocation."""
+
 
 class Array:
     """A C-ordered array, from `device.array`, `zeros` or `empty`.
@@ -23,7 +29,7 @@ class Array:
     `_kind` is the same object for all that a launch cannot tell apart, and `_value` is what the launch passes.
     """
 
-    __slots__ = ("__weakref__", "_block", "_kind", "_value", "device", "dtype", "nbytes", "shape")
+    __slots__ = ("__weakref__", "_block", "_kind", "_offset", "_value", "device", "dtype", "nbytes", "shape")
 
     def __init__(
         self, device: "Device", shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int, stream: int | None
@@ -31,7 +37,7 @@ class Array:
         self.device, self.shape, self.dtype, self.nbytes = device, shape, dtype, nbytes
         block = device._pool.take(nbytes, stream)
         self._block: Block | None = block
-        self._value = block.address
+        self._value, self._offset = block.address, 0
         self._kind: object = device._kinds[dtype]
 
     @property
@@ -42,7 +48,16 @@ class Array:
 
     @property
     def address(self) -> int:
-        return self._memory.address
+        return self._memory.address + self._offset
+
+    def view(self, dtype: DTypeLike, shape: int | Sequence[int] | None = None, offset: int = 0) -> "Array":
+        """The same memory from a byte offset on, as another dtype and shape; by default all the rest, flat."""
+        view, element = object.__new__(Array), as_dtype(dtype)
+        view.shape = span_of(self.nbytes, offset, element.itemsize, shape)
+        view.device, view.dtype, view.nbytes = self.device, element, math.prod(view.shape) * element.itemsize
+        view._block, view._value, view._offset = self._memory, self._value + int(offset), self._offset + int(offset)
+        view._kind = self.device._kinds[(element, past) if (past := view._offset % _ALIGNMENT) else element]
+        return view
 
     def close(self) -> None:
         """Let go of its memory. Graphs, prepared launches and other libraries that use it still keep it."""
@@ -50,11 +65,11 @@ class Array:
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, once the device's work so far has finished."""
-        host, memory, device = np.empty(self.shape, self.dtype), self._memory, self.device
+        host, address, device = np.empty(self.shape, self.dtype), self.address, self.device
         stream = device._waitable(None, "Reading an array")
         device._catch_up(stream)
         if self.nbytes:
-            device._copy_now("DtoH", host.ctypes.data, memory.address, self.nbytes, stream, host)
+            device._copy_now("DtoH", host.ctypes.data, address, self.nbytes, stream, host)
         return host
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -67,7 +82,7 @@ class Array:
         if consumer is not None:
             self.device._catch_up(consumer)
         memory.exported = True
-        return self.device._backend.expose(memory.address)
+        return self.device._backend.expose(memory.address) + self._offset
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_of(self.device._backend.place)

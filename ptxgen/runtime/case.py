@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ptxgen.errors import InputError, unknown
 from ptxgen.files import read_text
-from ptxgen.formats.elements import as_dtype, from_ml_dtypes
+from ptxgen.formats.dtypes import as_dtype, from_ml_dtypes
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Program
 from ptxgen.isa.types import TYPES, fits

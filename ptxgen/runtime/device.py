@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ptxgen.driver.context import Handle
 from ptxgen.errors import InputError
-from ptxgen.formats.elements import as_dtype, dtype_title
+from ptxgen.formats.dtypes import as_dtype, dtype_title
 from ptxgen.isa.targets import Target
 from ptxgen.runtime import foreign, streams, tensor_map
 from ptxgen.runtime.array import Array
@@ -49,7 +49,7 @@ class Device:
     def __init__(self, name: str, target: Target, backend: Backend) -> None:
         self.name, self.target = name, target
         self._backend, self._pool, self._local = backend, Pool(backend), _Local()
-        self._kinds: dict[np.dtype[Any], object] = defaultdict(object)
+        self._kinds: dict[object, object] = defaultdict(object)
         self._held: deque[tuple[Handle, object]] = deque()
         """Other libraries' arrays, each with the event after which it may be let go."""
 

@@ -5,33 +5,16 @@ from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uin
 from enum import IntEnum
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ptxgen.errors import InputError
-from ptxgen.formats.elements import PACKED_FP4
+from ptxgen.formats.dtypes import as_dtype
+from ptxgen.formats.elements import NAMES, Code
 from ptxgen.runtime.backend import HOST
 from ptxgen.sim.storage import numpy_at
 
 VERSION = 1, 3
 READ_ONLY, PADDED = 1, 4
-
-
-class Code(IntEnum):
-    """Named as in dlpack.h, after `kDL`."""
-
-    Int = 0
-    UInt = 1
-    Float = 2
-    Bfloat = 4
-    Complex = 5
-    Bool = 6
-    Float8_e4m3fn = 10
-    Float8_e5m2 = 12
-    Float8_e8m0fnu = 14
-    Float6_e2m3fn = 15
-    Float6_e3m2fn = 16
-    Float4_e2m1fn = 17
 
 
 class DeviceType(IntEnum):
@@ -74,14 +57,8 @@ class DLManagedTensorVersioned(ctypes.Structure):
 
 
 _DTYPES: dict[tuple[int, int, int], np.dtype[Any]] = {
-    **{(Code.Int, bits, 1): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{(Code.UInt, bits, 1): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{(Code.Float, bits, 1): np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{names.dlpack: as_dtype(name) for name, names in NAMES.items()},
     **{(Code.Complex, bits, 1): np.dtype(f"complex{bits}") for bits in (64, 128)},
-    **{(code, int(code.name[5]), 1): np.dtype(getattr(ml_dtypes, code.name.lower())) for code in Code if code > 6},
-    (Code.Bfloat, 16, 1): np.dtype(ml_dtypes.bfloat16),
-    (Code.Bool, 8, 1): np.dtype(np.bool_),
-    (Code.Float4_e2m1fn, 4, 2): PACKED_FP4,
 }
 _TYPES = {dtype: key for key, dtype in _DTYPES.items()}
 

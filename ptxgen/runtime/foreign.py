@@ -13,7 +13,7 @@ import numpy as np
 from ptxgen.driver.declarations import LEGACY_STREAM, Constant
 from ptxgen.driver.library import load_driver
 from ptxgen.errors import DriverError, InputError
-from ptxgen.formats.elements import as_dtype
+from ptxgen.formats.dtypes import as_dtype
 from ptxgen.runtime import dlpack
 from ptxgen.runtime.backend import HOST
 from ptxgen.sim.storage import numpy_at

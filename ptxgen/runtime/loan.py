@@ -39,7 +39,7 @@ class Loan:
             if value.device is not device:
                 raise InputError(f"{what} is on another device ({value.device.name}); copy it with device.array(...).")
             self.owners.append(memory := value._memory)
-            return View(memory.address, value.dtype, value.shape, None, True, self._backend.place, memory)
+            return View(value.address, value.dtype, value.shape, None, True, self._backend.place, memory)
         if not foreign.is_array(value):
             raise InputError(f"{what} must be an array, not a {type(value).__name__}; pass a device array.")
         try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ptxgen.driver.declarations import Constant
 from ptxgen.errors import InputError, unknown
-from ptxgen.formats.elements import PACKED_FP4, dtype_title
+from ptxgen.formats.dtypes import PACKED_FP4, dtype_title
 from ptxgen.isa.needs import HOPPER, since
 from ptxgen.runtime.backend import Tiling
 from ptxgen.runtime.foreign import View

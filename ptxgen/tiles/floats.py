@@ -1,4 +1,4 @@
-"""Moving runs of f32, f16 or bf16 between memory and f32 registers, 16 bytes at a time where they are that long."""
+"""Storing runs of f32 registers as f32, f16 or bf16, 16 bytes at a time where they are that long."""
 
 from collections.abc import Sequence
 from typing import Any, Final
@@ -10,13 +10,6 @@ from ptxgen.builder.values import Reg
 from ptxgen.isa.types import f32, pred
 
 _VECTOR_WORDS: Final = 4
-
-
-def load_floats(k: Builder, source: Ptr[Any], count: int) -> list[Reg[f32]]:
-    """`count` read-only elements, which fill whole aligned vectors."""
-    words = source.view(word_of(source.element))
-    starts = range(0, count // words.element.lanes, _VECTOR_WORDS)
-    return k.convert(f32, [word for start in starts for word in k.ld(words + start, vec=_VECTOR_WORDS, nc=True)])
 
 
 def store_floats(k: Builder, destination: Ptr[Any], values: Sequence[Reg[f32]], when: Reg[pred] | None = None) -> None:

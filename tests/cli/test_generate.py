@@ -25,7 +25,7 @@ def test_list_prints_one_json_value(cli):
     rows = {row.pop("name"): row for row in json.loads(cli("list --json").out)}
     assert set(rows) == set(CATALOGUE)
     assert rows["gemm_nvfp4"]["targets"] == ["sm_120a", "sm_120f", "sm_121a", "sm_121f"]
-    assert rows["quantize_nvfp4"]["params"] == {"dtype": "bf16"}
+    assert rows["quantize_nvfp4"]["params"].items() >= {"scheme": "nvfp4", "dtype": "bf16"}.items()
     assert all(row["summary"] for row in rows.values())
     assert "gemm_nvfp4\n" in cli("list").out
 
@@ -113,7 +113,7 @@ def test_gen_all_names_the_kernels_that_a_target_lacks(cli):
 
 
 def test_line_info_is_added_on_request(cli):
-    assert 'cast_nvfp4.py"' in cli("gen quantize_nvfp4 --target sm_80 --line-info").out
+    assert 'cast/quantize.py"' in cli("gen quantize_nvfp4 --target sm_80 --line-info").out
     assert ".loc" not in cli("gen quantize_nvfp4 --target sm_80").out
 
 

@@ -21,7 +21,8 @@ def test_the_gemm_gives_the_right_numbers_through_the_driver(driver, gpu):
     random = np.random.default_rng(0)
     qx, qw = (ops.quantize(varied(random, rows, 192), "nvfp4", device=gpu) for rows in (17, 260))
     assert_is_product(ops.matmul(qx, qw), qx, qw)
-    assert [launch.name for launch in driver.launches] == ["tensor_scale_nvfp4", "quantize_nvfp4"] * 2 + ["gemm_nvfp4"]
+    launched = ["absmax", "quantize"] * 2 + ["gemm_nvfp4"] + ["relayout_scales"] * 2
+    assert [launch.name for launch in driver.launches] == launched
     assert str(gpu) == "cuda:0 (Stand-in GPU, sm_120a)"
 
 

@@ -4,6 +4,7 @@ from support.paths import ROOT
 from ptxgen import TARGETS
 from ptxgen.cli import main
 from ptxgen.cli.resolve import build_catalogue
+from ptxgen.kernels import CATALOGUE
 from ptxgen.toolchain.ptxas import assemble
 
 
@@ -18,4 +19,4 @@ def test_ptxas_takes_each_kernel_on_each_of_its_targets_without_spills(target):
     programs, _ = build_catalogue(target)
     assert {assemble(program).usage[name].spill_bytes for name, program in programs.items()} <= {0}
     assert ("gemm_nvfp4" in programs) == (target.name in ("sm_120a", "sm_120f", "sm_121a", "sm_121f"))
-    assert {"tensor_scale_nvfp4", "quantize_nvfp4", "dequantize_nvfp4"} <= programs.keys()
+    assert programs.keys() >= CATALOGUE.keys() - {"gemm_nvfp4"}

@@ -17,7 +17,7 @@ def check(device, program, m, n, k):
     """Launch as docs/kernels.md says to."""
     random = np.random.default_rng([m, n, k])
     qx, qw = (ops.quantize(varied(random, rows, k), "nvfp4", device=device) for rows in (m, n))
-    operands = [device.array(a) for q in (qx, qw) for a in (q.data, q.interleaved_scales.view("u1"), q.global_scale)]
+    operands = [device.array(a) for q in (qx, qw) for a in (q.data, q.stored_scales.view("u1"), q.global_scale)]
     out = device.empty((m, n), "f32")
     grid = -(-m // 128) * -(-n // program.manifest.params["tile_n"])
     device.load(program).launch(out, *operands, m, n, k, grid=grid)

@@ -14,7 +14,7 @@ from support.probes import FORMS, sample
 from support.running import apply
 
 from ptxgen import Program, Simulator, bf16, f16, f32, f64, s32, s64, u64
-from ptxgen.formats.elements import as_dtype
+from ptxgen.formats.dtypes import as_dtype
 from ptxgen.isa.operands import Value
 from ptxgen.isa.types import raw
 from ptxgen.toolchain.ptxas import assemble

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ptxgen import Program, Ptr, kernel
-from ptxgen.formats.elements import as_dtype
+from ptxgen.formats.dtypes import as_dtype
 from ptxgen.toolchain.ptxas import assemble
 
 

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ptxgen import Program
-from ptxgen.formats.elements import as_dtype
+from ptxgen.formats.dtypes import as_dtype
 
 _NAMES = {"bfloat16": "bf16", "float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 

@@ -21,7 +21,7 @@ def assert_equals_torchao(x, device, global_scale=None):
     np.testing.assert_array_equal(ours.data, theirs.qdata.view(torch.uint8).numpy())
     scales = theirs.scale.view(torch.uint8).reshape(len(x), -1)
     np.testing.assert_array_equal(ours.scales.view(np.uint8), scales.numpy())
-    np.testing.assert_array_equal(ours.interleaved_scales.view(np.uint8), to_blocked(scales).numpy())
+    np.testing.assert_array_equal(ours.stored_scales.view(np.uint8), to_blocked(scales).numpy())
     np.testing.assert_array_equal(ops.dequantize(ours), theirs.dequantize(torch.float32).numpy())
 
 
@@ -132,8 +132,8 @@ def test_torch_in_gives_torch_out(dtype):
         (torch.ones(2, 16).to_sparse(), {}, "cannot be read as a dense array"),
         ("weights.npy", {}, "does not hold numbers"),
         (np.ones((2, 24), "f4"), {}, "multiple of 16"),
-        (np.float32(1), {}, "multiple of 16"),
-        (np.broadcast_to(np.float16(1), (2**31, 16)), {}, "the limit for each is 2147483647"),
+        (np.float32(1), {}, "1 or more axes"),
+        (np.broadcast_to(np.float16(1), (2**31, 16)), {}, "limit of 2147483647 rows"),
         (np.ones(16, "f4"), {"scheme": "nvfp8"}, "Did you mean 'nvfp4'"),
         (np.ones(16, "f4"), {"global_scale": 0}, "global_scale must be"),
         (np.ones(16, "f4"), {"global_scale": np.nan}, "global_scale must be"),

@@ -1,0 +1,71 @@
+"""Between values and the words that hold their codes. Values are in f32, or in pairs of f16 or bf16."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ptxgen.builder.builder import Builder
+from ptxgen.builder.constants import bits_of
+from ptxgen.builder.convert.bits import as_word, chunks, vector, word_of
+from ptxgen.builder.values import Reg
+from ptxgen.formats.schemes import Values
+from ptxgen.isa.types import Type, f32, u32
+from ptxgen.kernels.cast.words import Words
+
+Registers = list[Reg[Any]]
+
+_UNITS = 2.0**23
+"""An f32 from here up holds whole numbers in its low bits."""
+
+
+def count_of(values: Sequence[Reg[Any]]) -> int:
+    return len(values) * values[0].type.lanes
+
+
+def as_f32(k: Builder, values: Sequence[Reg[Any]]) -> Registers:
+    return k.convert(f32, values)
+
+
+def _signs(bits: int) -> int:
+    return sum(1 << place for place in range(bits - 1, 32, bits))
+
+
+def to_words(k: Builder, element: Type, values: Sequence[Reg[Any]]) -> Words:
+    """Rounded to a float type."""
+    packed = vector(element, min(count_of(values), word_of(element).lanes))
+    return [as_word(k, word) for word in k.convert(packed, values)]
+
+
+def from_words(k: Builder, element: Type, words: Words, count: int, to: Type) -> Registers:
+    """`count` floats as `to`. A single one comes as f32."""
+    packed = vector(element, min(count, word_of(element).lanes))
+    registers = [word.view(packed) if packed.bits == 32 else k.unpack(word, packed)[0] for word in words]
+    return k.convert(to if count > 1 else f32, registers)
+
+
+def encode(k: Builder, kind: Values, values: Sequence[Reg[Any]]) -> Words:
+    """To nearest even, saturating. The adder rounds integers, counted from their lowest, to be summed in place."""
+    if not kind.is_integer:
+        return to_words(k, kind.element.ptx, values)
+    bits, magic, words = kind.bits, _UNITS + 2.0 ** (kind.bits - 1), []
+    for chunk in chunks(as_f32(k, values), 32 // bits):
+        word: Any = -sum(bits_of(_UNITS, f32) << (bits * place) for place in range(len(chunk))) % 2**32
+        for place, value in enumerate(chunk):
+            code = (k.min(k.max(value, kind.lowest), kind.highest) + magic).view(u32)
+            word = k.mad_lo(code, 1 << (bits * place), word)
+        words.append(word ^ _signs(bits))
+    return words
+
+
+def decode(k: Builder, kind: Values, words: Words, count: int, to: Type = f32) -> Registers:
+    """Integers always come as f32: each is masked where it lies, under an exponent that makes its last bit count 1."""
+    if not kind.is_integer:
+        return from_words(k, kind.element.ptx, words, count, to)
+    bits, values = kind.bits, []
+    for word in words:
+        counted = word ^ _signs(bits)
+        for half in (counted, counted >> 16):
+            for shift in range(0, 16, bits):
+                power = _UNITS / (1 << shift)
+                field = k.lop3(half, ((1 << bits) - 1) << shift, bits_of(power, f32), 0xEA)
+                values.append(field.view(f32) - (power + 2.0 ** (bits - 1)))
+    return values[:count]

@@ -1,0 +1,95 @@
+"""The cast kernels at sizes that cannot be simulated whole, and their cost."""
+
+import re
+
+import bench_casts
+import ml_dtypes
+import numpy as np
+import pytest
+from attrs import evolve
+
+from ptxgen import Simulator, kernels, ops
+from ptxgen.formats import get_scheme
+from ptxgen.formats.dtypes import as_dtype
+from ptxgen.kernels.cast.plan import plan_dequantize, plan_quantize
+from ptxgen.ops.buffers import buffers_of
+
+
+def run_one_block(kernel, plan, block, *arguments, **params):
+    """As if it were that block of the whole grid."""
+    program = kernel.build("sm_120a", **plan.params, **params)
+    places = {
+        f"%{name}.{axis}": dims[n]
+        for name, dims in [("ctaid", block), ("nctaid", plan.grid)]
+        for n, axis in enumerate("xyz")
+    }
+    ptx = re.sub(r"%n?ctaid\.[xyz]", lambda found: str(places[found[0]]), program.ptx)
+    Simulator().load(evolve(program, ptx=ptx)).launch(*arguments, grid=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("nvfp4", (2**17 + 128, 2**16)),
+        ("mxfp8,layout=plain", (2**33 + 8192,)),
+        ("mxfp4,layout=tma,packed_scales=true", (2**24, 512)),
+        ("fp8_token", (2**20 + 1, 8192)),
+        ("fp8_block", (256, 2**25)),
+        ("int4,axis=-2", (2**20, 8192)),
+    ],
+)
+def test_the_last_block_of_more_than_2_to_the_32_values_finds_its_place(tmp_path, name, shape):
+    def sparse(sizes, dtype):
+        return np.memmap(tmp_path / str(len(list(tmp_path.iterdir()))), as_dtype(dtype), "w+", shape=sizes or (1,))
+
+    scheme = get_scheme(name)
+    x, out, (data, scales, *outer) = (
+        sparse(shape, "bf16"),
+        sparse(shape, "bf16"),
+        (sparse(*b) for b in buffers_of(scheme, shape)),
+    )
+    there, back = plan_quantize(scheme, "bf16", shape), plan_dequantize(scheme, "bf16", shape)
+    corner = np.s_[-there.tile.rows :, -there.tile.columns :][-len(shape) :]
+    x[corner] = np.random.default_rng(0).normal(size=x[corner].shape).astype(ml_dtypes.bfloat16)
+    outer, options = (np.float32([0.01]), {"global_scale": 0.01}) if outer else (0, {})
+
+    def last(plan):
+        layer, down = divmod(-(-plan.rows // plan.tile.rows) - 1, plan.grid[1])
+        return plan.grid[0] - 1, down, layer
+
+    arguments = data, scales, outer, 0, 0, x, 0, 0, there.rows, there.columns, 0
+    run_one_block(kernels.quantize, there, last(there), *arguments, calibrated=scheme.two_level)
+    run_one_block(kernels.dequantize, back, last(back), out, data, scales, outer, back.rows, back.columns)
+    small = ops.quantize(np.array(x[corner]), scheme, **options)
+    end = np.s_[-1:, -back.tile.columns :][-len(shape) :]
+    np.testing.assert_array_equal(out[end], ops.dequantize(small, out_dtype="bf16")[end])
+    for whole, part in [(data, small.data), (scales, small.stored_scales)]:
+        assert whole.reshape(-1)[-1:].tobytes() == part.reshape(-1)[-1:].tobytes() != bytes(whole.itemsize)
+
+
+@pytest.mark.parametrize("case", bench_casts.CASES, ids=lambda case: case.title)
+def test_a_cast_reads_once_in_16_bytes_and_uses_its_sectors(case):
+    traffic = bench_casts.traffic(case)
+    assert (traffic.reads, traffic.load_bytes) == (1, 16)
+    assert traffic.used >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("case", "target"),
+    [
+        pytest.param(
+            case, target, id=f"{case.title}-{target}", marks=[pytest.mark.full] * bool(number % 5 or target != "sm_90a")
+        )
+        for number, case in enumerate(bench_casts.CASES)
+        for target in bench_casts.TARGETS
+    ],
+)
+def test_a_cast_takes_fewer_instructions_than_tritons_and_spills_nothing(case, target):
+    ours, theirs = bench_casts.ours(case, target), bench_casts.theirs(case, target)
+    assert ours.spills == 0
+    assert theirs is None or ours.per_value < theirs.per_value
+
+
+@pytest.mark.parametrize("case", bench_casts.CASES, ids=lambda case: case.title)
+def test_tritons_cast_is_the_same_cast(case):
+    assert bench_casts.agree(case)
