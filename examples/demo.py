@@ -1,7 +1,6 @@
 """The whole path: write the NVFP4 kernels' PTX, assemble it, and run a linear layer on a seeded or a real matrix."""
 
 import argparse
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import ptxgen
-from ptxgen import ops
+from ptxgen import checkpoints, ops
 from ptxgen.errors import InputError, PtxgenError, TargetError
-from ptxgen.kernels import CATALOGUE, gemm_nvfp4
+from ptxgen.kernels import absmax, dequantize_nvfp4, gemm_nvfp4, quantize_nvfp4
 
 TOKENS = 130
 K_MULTIPLE = 64
+FLOATS = "bfloat16", "float16", "float32"
 
 
 def choose_device() -> ptxgen.Device:
@@ -31,41 +31,17 @@ def choose_device() -> ptxgen.Device:
     return device
 
 
-def weight_files(model: str) -> list[Path]:
-    """The safetensors files of a folder; from the hub, the one with the first layer."""
-    if Path(model).exists():
-        return sorted(Path(model).glob("*.safetensors")) if Path(model).is_dir() else [Path(model)]
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        try:
-            return [Path(hf_hub_download(model, "model.safetensors"))]
-        except EntryNotFoundError:
-            index = json.loads(Path(hf_hub_download(model, "model.safetensors.index.json")).read_text())
-            return [Path(hf_hub_download(model, index["weight_map"][min(index["weight_map"], key=preference)]))]
-    except Exception as error:
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(f"{model} is no folder, and the hub gave no safetensors for it: {reason}") from None
-
-
 def preference(name: str) -> tuple[bool, bool, str]:
     return "gate_proj" not in name, "embed" in name, name
 
 
 def real_weights(model: str) -> tuple[str, NDArray[Any]]:
-    from safetensors import SafetensorError, safe_open
-
-    for path in weight_files(model):
-        try:
-            with safe_open(path, framework="numpy") as file:
-                for name in sorted(file.keys(), key=preference):
-                    shape, dtype = file.get_slice(name).get_shape(), file.get_slice(name).get_dtype()
-                    if len(shape) == 2 and shape[1] % K_MULTIPLE == 0 and dtype in ("BF16", "F16", "F32"):
-                        return f"{name} of {model}", file.get_tensor(name)
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"Cannot read {path}: {error}. If it is cut short, download it again.") from None
-    raise InputError(f"{model} has no safetensors file with a float matrix whose width is a multiple of {K_MULTIPLE}.")
+    tensors = checkpoints.Checkpoint(model)
+    for name in sorted(tensors, key=preference):
+        w = tensors[name]
+        if isinstance(w, np.ndarray) and w.ndim == 2 and w.shape[1] % K_MULTIPLE == 0 and w.dtype.name in FLOATS:
+            return f"{name} of {model}", w
+    raise InputError(f"{model} has no float matrix whose width is a multiple of {K_MULTIPLE}.")
 
 
 def relative_error(actual: NDArray[Any], exact: NDArray[Any]) -> float:
@@ -79,7 +55,7 @@ def demo(model: str, folder: Path) -> bool:
     device = choose_device()
 
     folder.mkdir(parents=True, exist_ok=True)
-    for kernel in CATALOGUE.values():
+    for kernel in (absmax, quantize_nvfp4, dequantize_nvfp4, gemm_nvfp4):
         path = folder / f"{kernel.name}.ptx"
         path.write_text(kernel.build(device.target).ptx)
         if subprocess.run([sys.executable, "-m", "ptxgen", "check", str(path)]).returncode:

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import stand_in
+from support.cli import cli  # noqa: F401
 
 import ptxgen
 from ptxgen.driver import library

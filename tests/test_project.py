@@ -11,9 +11,8 @@ import pytest
 from safetensors.numpy import save_file
 from support.paths import ROOT
 
-ORDER = (
-    "errors files isa ir formats builder layout tiles kernels toolchain driver sim runtime ops diagnostics cli".split()
-)
+ORDER = "errors files isa ir formats builder layout tiles kernels toolchain driver sim runtime ops".split()
+ORDER += ["checkpoints", "diagnostics", "cli"]
 ISOLATED = {"driver": {"errors"}, "sim": {"errors", "isa", "ir"}, "layout": {"errors"}}
 
 
@@ -58,7 +57,7 @@ def test_the_demo_names_a_damaged_model(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"cut")
     done = python("examples/demo.py", "--model", tmp_path, "--output", tmp_path / "ptx")
     assert done.returncode == 2
-    assert done.stderr.startswith("InputError: Cannot read")
+    assert done.stderr.startswith(f"InputError: {tmp_path}/model.safetensors is cut short")
 
 
 PAGES = [path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in path.read_text()]

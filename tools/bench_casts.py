@@ -1,6 +1,7 @@
 """Count the SASS of each cast beside Triton's, and its memory traffic on the simulator. Nothing is timed."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -172,6 +173,7 @@ def traffic(case: Case) -> Traffic:
 
 
 def main() -> None:
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     print(f"| Cast | Sectors used | {' | '.join(TARGETS)} |\n|---|---|{'---|' * len(TARGETS)}")
     for case in CASES:
         cells = []

@@ -1,4 +1,4 @@
-"""The casts in Triton, written as its users write them: a masked tile of rows by columns, with its sizes at run time."""
+"""The casts in Triton, as its users write them: a masked tile of rows by columns, with its sizes at run time."""
 
 import triton
 import triton.language as tl

@@ -6,10 +6,10 @@ from typing import Any, Generic, NoReturn, Self
 from attrs import define
 
 from ptxgen.builder.emitter import Emitter
-from ptxgen.builder.values import Reg, T, U, Var, compute, require_type, use
+from ptxgen.builder.values import Reg, T, U, Var, as_operand, compute, require_type, use
 from ptxgen.errors import BuildError
 from ptxgen.ir.nodes import Address
-from ptxgen.isa.types import Type, b8, integer_range, is_integer, s32, s64, sized
+from ptxgen.isa.types import Type, b8, integer_range, is_integer, s32, s64, sized, u32
 
 ARGUMENT_ALIGNMENT = 128
 """An argument is taken to be aligned for any access; a launch checks it against the widest."""
@@ -113,8 +113,18 @@ class Ptr(Generic[T]):
             if index.type.bits != address.bits:
                 resized = sized(index.type.kind, address.bits)
                 name = compute(emitter, resized, f"cvt.{resized}.{index.type}", name)._name
-            base = compute(emitter, address, f"mad.lo.s{address.bits}", name, stride, start)
+            if stride == 1:  # ptxas does not drop a 64-bit product with 1.
+                base = compute(emitter, address, f"add.s{address.bits}", start, name)
+            else:
+                base = compute(emitter, address, f"mad.lo.s{address.bits}", name, stride, start)
         return Ptr(self.element, self.space, base, self._offset, multiple, None, self._demands)
+
+    def row(self, index: Reg[u32] | int, pitch: Reg[u32]) -> "Ptr[T]":
+        """The address that is `index` times `pitch` bytes on, in one instruction and with no overflow."""
+        emitter, address = self._region.emitter, self._base.type
+        sources = as_operand(emitter, pitch, u32), as_operand(emitter, index, u32), self._use(emitter)
+        base = compute(emitter, address, "mad.wide.u32" if address.bits == 64 else "mad.lo.u32", *sources)
+        return Ptr(self.element, self.space, base, self._offset, 1, None, self._demands)
 
     def _use(self, emitter: Emitter) -> str:
         if self._region.open_in is not emitter:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ptxgen.cli import bench, check, diff, doctor, generate, isa, listing, run, selftest
+from ptxgen.cli import bench, check, diff, doctor, generate, isa, listing, quantize, run, selftest
 from ptxgen.errors import KernelFault, PtxgenError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command("diff")(diff.diff)
 app.command("check")(check.check)
 app.command("isa")(isa.isa)
 app.command("run")(run.run)
+app.command("quantize")(quantize.quantize)
 app.command("bench")(bench.bench)
 app.command("doctor")(doctor.doctor)
 app.command("selftest")(selftest.selftest)

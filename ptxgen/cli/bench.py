@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ptxgen.cli.resolve import AsJson, DeviceName, Params, build, say, sizes
+from ptxgen.cli.resolve import AsJson, DeviceName, Params, build, catalogue, say, sizes
 from ptxgen.errors import InputError, NoGpuError
 from ptxgen.ir.program import Argument, Manifest
 
@@ -35,10 +35,13 @@ def bench(
 
     gpu = _gpu(device)
     program = build(kernel, gpu.target, params)
-    assert program.manifest
-    launch, size = _launch(kernel, program.manifest, shape, grid, arguments or [])
+    manifest = program.manifest
+    assert manifest
+    launch, size = _launch(kernel, manifest, shape, grid, arguments or [])
+    if launch.params:
+        program = catalogue()[kernel].build(gpu.target, **{**manifest.params, **launch.params})
     values = [gpu.array(value) if isinstance(value, np.ndarray) else value for value in launch.arguments]
-    times = {program.manifest.entry: time_on(gpu, gpu.load(program).prepare(*values, grid=launch.grid), runs)}
+    times = {manifest.entry: time_on(gpu, gpu.load(program).prepare(*values, grid=launch.grid), runs)}
     if peer := _peer(launch, values):
         times[f"torch {peer[0]}"] = time_on(gpu, peer[1], runs)
 

@@ -1,6 +1,8 @@
-"""The simulator's profile and trace, as tables."""
+"""Progress on long work, and the simulator's profile and trace as tables."""
 
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +11,17 @@ from ptxgen.errors import Location
 if TYPE_CHECKING:
     from ptxgen.sim.profiler import LineCounts
     from ptxgen.sim.tracer import Assignment
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function of the work done and the whole. It draws on stderr, if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _source(origin: Location | None) -> str:

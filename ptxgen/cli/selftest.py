@@ -1,13 +1,13 @@
 """`ptxgen selftest`."""
 
 import json
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ptxgen.cli.reports import progress_bar
 from ptxgen.cli.resolve import DeviceName, say
 from ptxgen.errors import InputError
 from ptxgen.files import write_files
@@ -24,9 +24,6 @@ def selftest(
     output: Annotated[Path, typer.Option("--output", "-o", help="The report.")] = Path("ptxgen-selftest.json"),
 ) -> None:
     """Run every conversion, MMA layout and library kernel on the GPU, and compare with the simulator."""
-    from rich.console import Console
-    from rich.progress import track
-
     from ptxgen.diagnostics.machine import survey
     from ptxgen.diagnostics.selftest import all_trials, run_trials
     from ptxgen.runtime.select import open_device
@@ -40,10 +37,11 @@ def selftest(
     compared = f"{gpu} against the simulator, and that" if gpu else f"No GPU is tested: {chosen}"
     say(f"{compared} against the host's references, in {len(trials)} trials.")
 
-    running = run_trials(trials, chosen.target, gpu)
-    outcomes = list(
-        track(running, "", len(trials), console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
-    )
+    outcomes = []
+    with progress_bar("Testing") as progress:
+        for outcome in run_trials(trials, chosen.target, gpu):
+            outcomes.append(outcome)
+            progress(len(outcomes), len(trials))
     failures = [outcome for outcome in outcomes if outcome.problem]
     passed = Counter(outcome.name.partition(":")[0] for outcome in outcomes if not outcome.problem)
     report = {

@@ -11,7 +11,6 @@ from ptxgen.diagnostics.trial import Trial, Trials
 from ptxgen.diagnostics.workloads import WORKLOADS
 from ptxgen.driver.status import STICKY
 from ptxgen.errors import DriverError, PtxgenError, TargetError
-from ptxgen.ir.program import Program
 from ptxgen.isa.targets import Target
 from ptxgen.kernels import CATALOGUE
 from ptxgen.runtime.device import Device
@@ -25,19 +24,22 @@ class Outcome(NamedTuple):
     """Of a trial that failed."""
 
 
-def _library_trial(kernel: Kernel, program: Program) -> Trial:
+def _library_trial(kernel: Kernel, target: Target) -> Trial:
     workload = WORKLOADS[kernel.name]
     launch = workload.make(kernel.defaults, *workload.to_try)
-    return Trial(program, launch.arguments, launch.reference(), launch.grid, launch.tolerance)
+    return Trial(
+        kernel.build(target, **launch.params), launch.arguments, launch.reference(), launch.grid, launch.tolerance
+    )
 
 
 def _library_trials(target: Target) -> Trials:
     trials: Trials = {}
     for name, kernel in CATALOGUE.items():
         try:
-            trials[name] = partial(_library_trial, kernel, kernel.build(target))
+            kernel.build(target)
         except TargetError:
             continue
+        trials[name] = partial(_library_trial, kernel, target)
     return trials
 
 

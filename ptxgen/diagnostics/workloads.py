@@ -1,21 +1,28 @@
-"""For each library kernel, a launch to try or to time, with a reference on the host and torch's way to do the same."""
+"""For each library kernel, a launch to try or to time, with torch's way to do the same.
+
+The reference on the host holds for the kernel's default parameters.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from attrs import frozen
+from attrs import field, frozen
 from numpy.typing import NDArray
 
+from ptxgen.diagnostics import host
 from ptxgen.diagnostics.trial import Results
 from ptxgen.errors import InputError
-from ptxgen.formats import nvfp4
+from ptxgen.formats import SCHEMES, Scheme, get_scheme, to_numpy
 from ptxgen.formats.dtypes import as_dtype
+from ptxgen.formats.names import FLOAT_NAMES
 from ptxgen.isa.targets import Dims
-from ptxgen.kernels.cast_nvfp4 import TENSOR_SCALE_THREADS
+from ptxgen.kernels.cast.dequantize import RELAYOUT_THREADS
+from ptxgen.kernels.cast.plan import plan_dequantize, plan_quantize, scale_matrix
 from ptxgen.kernels.gemm import TILE_M
 from ptxgen.kernels.gemm_tiling import MMA_K
-from ptxgen.layout.scales import ATOM, atom_count, ceil_div, interleaved
+from ptxgen.layout.scales import ceil_div
+from ptxgen.ops.buffers import buffers_of
 
 Peer = tuple[str, Callable[[], object]]
 
@@ -26,6 +33,8 @@ class Launch:
 
     arguments: Sequence[object]
     grid: Dims
+    params: Mapping[str, Any] = field(factory=dict)
+    """Those of the kernel's that follow from the shape."""
     reference: Callable[[], Results] = dict
     tolerance: float = 0
     operations: int = 0
@@ -41,70 +50,83 @@ class Workload:
     to_time: tuple[int, ...]
 
 
-def _values(params: Mapping[str, Any], rows: int, columns: int) -> NDArray[Any]:
-    if columns % nvfp4.GROUP:
-        raise InputError(f"The last size must be a multiple of {nvfp4.GROUP}, not {columns}.")
-    return (
-        np.random.default_rng(0)
-        .standard_normal((rows, columns), np.float32)
-        .astype(as_dtype(params.get("dtype", "f32")))
+def _values(dtype: str, rows: int, columns: int) -> NDArray[Any]:
+    if dtype not in FLOAT_NAMES:
+        raise InputError(f"Only an input of {', '.join(FLOAT_NAMES)} can be made up, not one of {dtype}.")
+    return np.random.default_rng(0).standard_normal((rows, columns), np.float32).astype(as_dtype(dtype))
+
+
+def _outputs(scheme: Scheme, shape: tuple[int, ...]) -> list[Any]:
+    """The data, the scales and the tensor's scale."""
+    return [*(np.zeros(sizes, as_dtype(dtype)) for sizes, dtype in buffers_of(scheme, shape)), 0][:3]
+
+
+def _operand(scheme: Scheme, seed: int, *shape: int) -> tuple[list[Any], Callable[[], NDArray[Any]]]:
+    """Random buffers, and the values that they stand for."""
+    random, (data, room, outer) = np.random.default_rng(seed), _outputs(scheme, shape)
+    data.view(np.uint8)[:] = random.integers(0, 256, data.view(np.uint8).shape, np.uint8) & 0xBF  # Never NaN.
+    scales = random.uniform(0.5, 4, scale_matrix(scheme, shape)).astype(to_numpy(scheme.scale))
+    stored = (
+        host.stored(scheme, scales)
+        if scheme.layout == "interleaved"
+        else np.resize(scales, room.nbytes // scales.itemsize)
     )
+    factor = 0.25 if scheme.two_level else 1
+    return [
+        data,
+        stored,
+        np.full_like(outer, factor) if scheme.two_level else 0,
+    ], lambda: host.restored(scheme, data, scales) * factor
 
 
-def _interleave(scales: NDArray[Any]) -> NDArray[Any]:
-    stored = np.zeros(atom_count(*scales.shape) * ATOM.size, np.uint8)
-    stored[interleaved(*scales.shape)(*np.indices(scales.shape, sparse=True))] = scales.view(np.uint8)
-    return stored
+def _absmax(params: Mapping[str, Any], rows: int, columns: int) -> Launch:
+    x, scheme = _values(params["dtype"], rows, columns), get_scheme(params["scheme"])
+    plan, out = plan_quantize(scheme, params["dtype"], x.shape), np.zeros(scale_matrix(scheme, x.shape), np.float32)
 
+    def peer(torch: Any, _: Any, x: Any, *__: Any) -> Peer:
+        return "vector_norm(inf)", lambda: torch.linalg.vector_norm(x, float("inf"))
 
-def _pack(codes: NDArray[Any]) -> NDArray[Any]:
-    return codes.view(np.uint8)[:, ::2] | codes.view(np.uint8)[:, 1::2] << 4
-
-
-def _operand(seed: int, rows: int, columns: int) -> tuple[list[NDArray[Any]], Callable[[], NDArray[Any]]]:
-    """Random NVFP4 buffers, and the values that they stand for."""
-    random, groups = np.random.default_rng(seed), _values({}, 0, columns).shape[1] // nvfp4.GROUP
-    codes = random.integers(0, 16, (rows, columns), np.uint8).view(as_dtype("e2m1"))
-    scales = random.uniform(0.5, 4, (rows, groups)).astype(as_dtype("e4m3"))
-    buffers = [_pack(codes), _interleave(scales), np.array(0.25, np.float32)]
-    return buffers, lambda: codes.astype(np.float64) * np.repeat(scales.astype(np.float64), nvfp4.GROUP, axis=1) / 4
-
-
-def _tensor_scale(params: Mapping[str, Any], rows: int, columns: int) -> Launch:
-    x, top = _values(params, rows, columns), np.float32(nvfp4.LARGEST_SCALE * nvfp4.LARGEST_VALUE)
-    groups = x.size // nvfp4.GROUP
-    return Launch(
-        [np.zeros((), np.float32), x, groups],
-        min(1024, ceil_div(groups, TENSOR_SCALE_THREADS)),
-        lambda: {0: np.array(np.abs(x.astype(np.float32)).max() / top)},
-        peer=lambda torch, _, x, *__: ("vector_norm(inf)", lambda: torch.linalg.vector_norm(x, float("inf"))),
-    )
+    arguments, whole = [out, x, 0, 0, plan.rows, plan.columns], out.size == 1
+    return Launch(arguments, plan.grid, plan.params, lambda: {0: host.maxima(scheme, x)}, peer=peer if whole else None)
 
 
 def _quantize(params: Mapping[str, Any], rows: int, columns: int) -> Launch:
-    x, outer, atoms = _values(params, rows, columns), np.float32(0.002), atom_count(rows, columns // nvfp4.GROUP)
-
-    def reference() -> Results:
-        groups = x.astype(np.float32).reshape(rows, -1, nvfp4.GROUP)
-        wanted = np.abs(groups).max(-1) / np.float32(nvfp4.LARGEST_VALUE) / outer
-        scales = wanted.clip(nvfp4.SMALLEST_SCALE, nvfp4.LARGEST_SCALE).astype(as_dtype("e4m3"))
-        values = (groups * (1 / outer / scales.astype(np.float32))[..., None]).clip(-6, 6)
-        return {0: _pack(values.astype(as_dtype("e2m1")).reshape(rows, -1)), 1: _interleave(scales)}
-
-    outputs = np.zeros((rows, columns // 2), np.uint8), np.zeros(atoms * ATOM.size, np.uint8)
-    return Launch([*outputs, x, np.array(outer), rows, columns], atoms, reference)
+    x, scheme = _values(params["dtype"], rows, columns), get_scheme(params["scheme"])
+    outputs, plan = _outputs(scheme, x.shape), plan_quantize(scheme, params["dtype"], x.shape)
+    outputs[0], outputs[1] = (each.view(np.uint8) if each.itemsize == 1 else each for each in outputs[:2])
+    maxima = 0 if plan.finds_maxima else host.maxima(scheme, x)
+    arguments = [*outputs, np.abs(x).max(keepdims=True).astype(np.float32), maxima, x, 0, 0, plan.rows, plan.columns, 0]
+    return Launch(arguments, plan.grid, plan.params, lambda: dict(enumerate(host.quantized(scheme, x))))
 
 
 def _dequantize(params: Mapping[str, Any], rows: int, columns: int) -> Launch:
-    (buffers, values), out = _operand(0, rows, columns), np.zeros((rows, columns), as_dtype(params["out_dtype"]))
-    grid = atom_count(rows, columns // nvfp4.GROUP)
-    return Launch([out, *buffers, rows, columns], grid, lambda: {0: values().astype(out.dtype)})
+    scheme, out = get_scheme(params["scheme"]), np.zeros((rows, columns), as_dtype(params["out_dtype"]))
+    (buffers, values), plan = (
+        _operand(scheme, 0, rows, columns),
+        plan_dequantize(scheme, params["out_dtype"], out.shape),
+    )
+    return Launch(
+        [out, *buffers, plan.rows, plan.columns], plan.grid, plan.params, lambda: {0: values().astype(out.dtype)}
+    )
+
+
+def _relayout(params: Mapping[str, Any], rows: int, columns: int) -> Launch:
+    source, to = get_scheme(params["scheme"]), get_scheme(params["to"])
+    scales = np.random.default_rng(0).integers(0, 256, scale_matrix(source, (rows, columns)), np.uint8)
+    given, out = (_outputs(scheme, (rows, columns))[1].view(np.uint8) for scheme in (source, to))
+    given = host.stored(source, scales) if source.layout == "interleaved" else given
+    grid = ceil_div(scales.shape[1], RELAYOUT_THREADS), min(len(scales), 65535)
+    return Launch([out, given, *scales.shape], grid, {}, lambda: {0: scales})
 
 
 def _gemm(params: Mapping[str, Any], m: int, n: int, depth: int) -> Launch:
     if depth % MMA_K:
         raise InputError(f"K must be a multiple of {MMA_K}, not {depth}.")
-    (a, left), (b, right), dtype = _operand(0, m, depth), _operand(1, n, depth), as_dtype(params["out_dtype"])
+    (a, left), (b, right), dtype = (
+        _operand(SCHEMES["nvfp4"], 0, m, depth),
+        _operand(SCHEMES["nvfp4"], 1, n, depth),
+        as_dtype(params["out_dtype"]),
+    )
 
     def peer(torch: Any, out: Any, a: Any, a_scales: Any, _: Any, b: Any, b_scales: Any, *__: Any) -> Peer:
         data = a.view(torch.float4_e2m1fn_x2), b.view(torch.float4_e2m1fn_x2).T
@@ -115,12 +137,16 @@ def _gemm(params: Mapping[str, Any], m: int, n: int, depth: int) -> Launch:
         [np.zeros((m, n), dtype), *a, *b, m, n, depth],
         ceil_div(m, TILE_M) * ceil_div(n, params["tile_n"]),
     )
-    return Launch(arguments, grid, lambda: {0: (left() @ right().T).astype(dtype)}, 2.0**-7, 2 * m * n * depth, peer)
+    return Launch(
+        arguments, grid, {}, lambda: {0: (left() @ right().T).astype(dtype)}, 2.0**-7, 2 * m * n * depth, peer
+    )
 
 
+_CAST = (130, 384), (8192, 8192)
 WORKLOADS = {
-    "dequantize_nvfp4": Workload(_dequantize, (130, 80), (8192, 8192)),
+    "absmax": Workload(_absmax, *_CAST),
     "gemm_nvfp4": Workload(_gemm, (130, 260, 576), (2048, 2048, 1024)),
-    "quantize_nvfp4": Workload(_quantize, (130, 80), (8192, 8192)),
-    "tensor_scale_nvfp4": Workload(_tensor_scale, (130, 80), (8192, 8192)),
+    "relayout_scales": Workload(_relayout, *_CAST),
+    **dict.fromkeys(["dequantize", "dequantize_nvfp4"], Workload(_dequantize, *_CAST)),
+    **dict.fromkeys(["per_token_cast", "quantize", "quantize_nvfp4"], Workload(_quantize, *_CAST)),
 }

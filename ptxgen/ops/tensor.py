@@ -56,7 +56,7 @@ class QuantizedTensor:
             raise InputError(f"{scheme} takes {'a' if scheme.two_level else 'no'} global_scale.")
         scheme = scheme.but(recipe="finite") if scheme.two_level else scheme
         shape, buffers = value_shape(scheme, describe(data)[0]), []
-        outer = np.float32(global_scale) if isinstance(global_scale, int | float) else global_scale
+        outer = np.float32(global_scale) if isinstance(global_scale, int | float | np.number) else global_scale
         parts = {"data": data, "scales": scales, "global_scale": outer}
         for (name, part), (sizes, wanted) in zip(parts.items(), buffers_of(scheme, shape), strict=False):
             given_sizes, given = describe(part := locate(part, device)[0])

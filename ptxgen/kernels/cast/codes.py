@@ -8,7 +8,7 @@ from ptxgen.builder.constants import bits_of
 from ptxgen.builder.convert.bits import as_word, chunks, vector, word_of
 from ptxgen.builder.values import Reg
 from ptxgen.formats.schemes import Values
-from ptxgen.isa.types import Type, f32, u32
+from ptxgen.isa.types import Type, f32, s8, u32
 from ptxgen.kernels.cast.words import Words
 
 Registers = list[Reg[Any]]
@@ -57,9 +57,11 @@ def encode(k: Builder, kind: Values, values: Sequence[Reg[Any]]) -> Words:
 
 
 def decode(k: Builder, kind: Values, words: Words, count: int, to: Type = f32) -> Registers:
-    """Integers always come as f32: each is masked where it lies, under an exponent that makes its last bit count 1."""
+    """Integers come as f32. A narrow one is masked in place, under an exponent that makes its last bit count 1."""
     if not kind.is_integer:
         return from_words(k, kind.element.ptx, words, count, to)
+    if kind.bits == 8:
+        return [k.cvt(f32, byte) for word in words for byte in k.unpack(word, s8)][:count]
     bits, values = kind.bits, []
     for word in words:
         counted = word ^ _signs(bits)

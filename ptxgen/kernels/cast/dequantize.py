@@ -64,7 +64,7 @@ def dequantizer(name: str, summary: str, usual: str) -> Kernel:
         k.bar_sync()
 
         k.comment("Widen, scale and store")
-        own, matrix = factors + window.first_cell(), window.matrix(out, result.bits)
+        own, destination = factors + window.first_cell(), window.destinations(out, result.bits)
         below: list[Any] = []
         loaded: dict[int, Reg[u32]] = {}
         for i, j in tile.vectors():
@@ -79,10 +79,8 @@ def dequantizer(name: str, summary: str, usual: str) -> Kernel:
                 if (cell := tile.cell_of(i, j, number * tile.run)) not in loaded:
                     loaded[cell] = k.ld(own + cell)
                 values += times(k, list(run), loaded[cell], in_pairs=in_pairs)
-            place = matrix.at(
-                window.row(i), in_bytes(window.column(0), result.bits), j * tile.stride * result.bits // 8
-            )
-            store_words(k, place, to_words(k, result, values), in_bytes(tile.vector, result.bits), window.inside(i, j))
+            place, inside = destination(i, j)
+            store_words(k, place, to_words(k, result, values), in_bytes(tile.vector, result.bits), inside)
 
     function.__name__, function.__doc__ = name, summary
     return kernel(block=lambda **params: tile_of(**params).threads)(function)

@@ -14,7 +14,7 @@ from ptxgen.kernels.cast.maxima import Maxima
 from ptxgen.kernels.cast.recipes import Recipe, recipe_of
 from ptxgen.kernels.cast.scales import Cell, Scales, for_each_cell
 from ptxgen.kernels.cast.source import Source, load_runs
-from ptxgen.kernels.cast.tiling import ALIGN, Tile
+from ptxgen.kernels.cast.tiling import ALIGN, Tile, power_above
 from ptxgen.kernels.cast.window import Window, in_bytes
 from ptxgen.kernels.cast.words import Stage, load_words, store_words
 
@@ -145,33 +145,33 @@ def _tensor_scales(
 
 
 class _Output:
-    """Codes that are packed along rows go straight out; those packed down columns are staged."""
+    """A vector's codes go straight out if one store takes them; else they are staged, so that stores fill sectors."""
 
     def __init__(self, window: Window, data: Ptr[Any], align: int, key: Reg[u64] | None) -> None:
         self._window, self._key, self._kind = window, key, window.tile.scheme.values
-        self._stage = Stage(window, data, align) if window.tile.scheme.axis == -2 else None
-        self._matrix = None if self._stage else window.matrix(data, self._kind.bits)
-        self._waiting: list[Registers] = []
+        self._size = in_bytes(window.tile.vector, self._kind.bits)
+        tile, self._waiting = window.tile, list[Registers]()
+        is_staged = tile.scheme.axis == -2 or (self._size > 16 and tile.columns == power_above(tile.columns))
+        self._way = Stage(window, data, align) if is_staged else window.destinations(data, self._kind.bits)
 
     def put(self, i: int, j: int, values: Registers) -> None:
-        window, k, tile, kind = self._window, self._window.k, self._window.tile, self._kind
+        window, k, kind, way = self._window, self._window.k, self._kind, self._way
         if self._key is not None:
-            first = k.cvt(u64, window.first_row + window.row(i)) * window.columns + window.first_column
-            values = dithered(k, kind, values, first + k.cvt(u64, window.column(j)), self._key)
-        if self._matrix:
-            place = self._matrix.at(
-                window.row(i), in_bytes(window.column(0), kind.bits), in_bytes(j * tile.stride, kind.bits)
-            )
-            store_words(k, place, encode(k, kind, values), in_bytes(tile.vector, kind.bits), window.inside(i, j))
-            return
-        assert self._stage
-        self._waiting.append(as_f32(k, values))
-        if len(self._waiting) == self._stage.depth:
-            place, size = self._stage.vector(i, j)
-            store_words(k, place, [encode(k, kind, column)[0] for column in zip(*self._waiting, strict=True)], size)
-            self._waiting = []
+            first = k.cvt(u64, window.first_row + window.row + i) * window.columns + window.first_column
+            values = dithered(k, kind, values, first + k.cvt(u64, window.column + j * window.tile.stride), self._key)
+        if not isinstance(way, Stage):
+            place, inside = way(i, j)
+            store_words(k, place, encode(k, kind, values), self._size, inside)
+        elif way.depth == 1:
+            store_words(k, way.vector(i, j)[0], encode(k, kind, values), self._size)
+        else:
+            self._waiting.append(as_f32(k, values))
+            if len(self._waiting) == way.depth:
+                place, size = way.vector(i, j)
+                store_words(k, place, [encode(k, kind, column)[0] for column in zip(*self._waiting, strict=True)], size)
+                self._waiting = []
 
     def finish(self) -> None:
-        if self._stage:
+        if isinstance(self._way, Stage):
             self._window.k.bar_sync()
-            self._stage.drain()
+            self._way.drain()

@@ -107,16 +107,20 @@ class _PowerOfTwo(Recipe):
             largest = at_least(k, largest, _LEAST_MAGNITUDE[self._scheme.value])
         bits, rounding_bit = largest.view(u32), 19 if self._scheme.values.element.bits == 6 else 21
         carry = {"floor": 0, "compressed-tensors": 1 << rounding_bit}.get(recipe, ~bits_of(top, f32) % 2**_MANTISSA)
-        field = (bits + carry) >> _MANTISSA
-        exponent = k.max(field.view(s32) - math.floor(math.log2(top)), 0).view(u32)
+        exponent = k.max(((bits + carry) >> _MANTISSA).view(s32) - math.floor(math.log2(top)), 0).view(u32)
         if recipe == "up":
             exponent = k.selp(exponent, 254, bits < _INFINITY)
-        exponent = k.selp(k.min(exponent, 254), 255, bits <= _INFINITY - (recipe not in ("floor", "up")))
-
-        inverse = k.max((254 - (k.max(exponent, 1) if recipe == "floor" else exponent)).view(s32), 0).view(u32)
-        factor = k.selp(k.max(inverse << _MANTISSA, bits_of(2.0**-127, f32)), 0, exponent < 255).view(f32)
+        exponent = k.min(exponent, 254) if top < 2 else exponent
+        factor = ((254 - (k.max(exponent, 1) if recipe == "floor" else exponent)) << _MANTISSA).view(f32)
+        if recipe == "up" or top < 4:  # Only then is an exponent of 254 reached, whose inverse is subnormal.
+            factor = k.max(factor, 2.0**-127)
         if recipe == "up":
-            factor = k.selp(k.selp(factor, 1.0, exponent > 0), math.nan, exponent < 255)
+            factor = k.selp(factor, 1.0, exponent > 0)
+        has_scale = bits <= _INFINITY - (recipe not in ("floor", "up"))
+        exponent, factor = (
+            k.selp(exponent, 255, has_scale),
+            k.selp(factor, math.nan if recipe == "up" else 0.0, has_scale),
+        )
         stored = (exponent << _MANTISSA).view(f32) if self._type is f32 else k.cvt(u8, exponent).view(self._type)
         return stored, [as_pair(k, factor) if self._in_pairs else factor.view(u32)]
 

@@ -40,7 +40,7 @@ class Scales:
             return self.pointer + k.mul_wide(atom, ATOM.size) + ATOM(row % ATOM_ROWS, column % ATOM_COLUMNS)
         per_word = PER_WORD if scheme.packed_scales else 1
         if scheme.layout == "plain":
-            return self.pointer + k.mul_wide(row, ceil_div(self.columns, per_word) * per_word) + column
+            return self.pointer + k.mad_wide(row, ceil_div(self.columns, per_word) * per_word, k.cvt(u64, column))
         unit = TMA_BYTES // (per_word * scheme.scale_bytes)
         word = k.mad_wide(column // per_word, ceil_div(self.rows, unit) * unit, k.cvt(u64, row))
         return self.pointer + word * per_word + (column % per_word if per_word > 1 else 0)

@@ -13,7 +13,7 @@ from ptxgen.formats.schemes import Scheme, get_scheme
 from ptxgen.isa.types import TYPES, Type, f16x2, f32, u32
 from ptxgen.kernels.cast.codes import Registers, as_f32, from_words
 from ptxgen.kernels.cast.scales import Scales
-from ptxgen.kernels.cast.window import Window, in_bytes
+from ptxgen.kernels.cast.window import Index, Window, in_bytes
 from ptxgen.kernels.cast.words import load_words
 
 
@@ -62,12 +62,14 @@ def load_runs(
     """By vector. Halves stay in pairs, and narrow floats become pairs of f16."""
     k, tile = window.k, window.tile
     k.comment("Load it")
-    matrix, size, places = window.matrix(x, source.bits), in_bytes(tile.vector, source.bits), {}
-    loaded = {}
-    for key in tile.vectors():
-        row, column = places[key] = window.clamped(*key)
-        loaded[key] = load_words(k, matrix.at(row, in_bytes(column, source.bits)), size)
-    scales = _scales(window, source.scheme, x_scales, x_tensor_scale, places) if source.scheme else {}
+    matrix, size, (first, steps, columns) = (
+        window.matrix(x, source.bits),
+        in_bytes(tile.vector, source.bits),
+        window.sources(),
+    )
+    starts = [matrix.at(first, in_bytes(column, source.bits)) for column in columns]
+    loaded = {(i, j): load_words(k, matrix.below(starts[j], steps[i]), size) for i, j in tile.vectors()}
+    scales = _scales(window, source.scheme, x_scales, x_tensor_scale, first, steps, columns) if source.scheme else {}
     held = f16x2 if source.scheme else f32 if source.element is f32 else vector(source.element, 2)
     runs = {}
     for key, words in loaded.items():
@@ -82,18 +84,26 @@ def load_runs(
 
 
 def _scales(
-    window: Window, scheme: Scheme, pointer: Ptr[Any], tensor_scale: Ptr[f32], places: dict[tuple[int, int], Any]
+    window: Window,
+    scheme: Scheme,
+    pointer: Ptr[Any],
+    tensor_scale: Ptr[f32],
+    first: Index,
+    steps: list[Index],
+    columns: list[Reg[u32]],
 ) -> dict[tuple[int, int], Reg[f32]]:
     k, tile, (block_rows, group) = window.k, window.tile, scheme.granularity
     if group and group % tile.vector:
         raise InputError(f"A vector of {tile.vector} would straddle the input's groups of {group}; lower align.")
     scales, found = Scales.of_values(k, scheme, pointer, window.rows, window.columns), dict[tuple[int, int], Reg[f32]]()
     outer, zero = k.ld(tensor_scale, nc=True) if scheme.two_level else None, k.mov(u32, 0)
-    for (i, j), (row, column) in places.items():
+    for i, j in tile.vectors():
         if i and (block_rows or tile.down) % tile.down == 0:
             found[i, j] = found[0, j]
             continue
-        across = (k.cvt(u32, window.first_column) + column) // group if group else zero
-        scale = scales.load(scales.at((window.first_row + row) // block_rows if block_rows else zero, across))
+        across = (k.cvt(u32, window.first_column) + columns[j]) // group if group else zero
+        scale = scales.load(
+            scales.at((window.first_row + first + steps[i]) // block_rows if block_rows else zero, across)
+        )
         found[i, j] = scale if outer is None else outer * scale
     return found

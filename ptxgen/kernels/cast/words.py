@@ -49,7 +49,7 @@ class Stage:
         self._piece = min(16, in_bytes(align, self._bits), self._pitch * self._rows // tile.threads)
         self._matrix = window.matrix(data, self._bits, self.depth)
         self._shared = k.shared(u8, self._pitch * self._rows, dynamic=True)
-        self._own = self._shared + (window.row(0) // self.depth * self._pitch + in_bytes(window.column(0), self._bits))
+        self._own = self._shared + (window.row // self.depth * self._pitch + in_bytes(window.column, self._bits))
 
     def vector(self, i: int, j: int) -> tuple[Ptr[u8], int]:
         """Where the codes of one of the thread's vectors lie, and their size."""
