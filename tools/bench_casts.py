@@ -134,13 +134,13 @@ def _inputs(case: Case) -> tuple[Any, ops.QuantizedTensor]:
 def agree(case: Case) -> bool:
     """Whether Triton's cast gives the same bits, on the simulator."""
     sim, peer, (x, q) = Simulator(), next(_peers(case, "sm_120a")), _inputs(case)
-    outer, pitch = np.float32([TENSOR_SCALE]), q.data[0].nbytes
+    outer, pitch = np.array([TENSOR_SCALE], np.float32), q.data[0].nbytes
     if case.source is None:
         expected = [ops.dequantize(q, out_dtype="bf16")]
         rest = [q.data, q.stored_scales, outer, *SHAPE, pitch]
     else:
         expected = [q.data, q.stored_scales]
-        given = [x.data, x.stored_scales] if case.quantised else [x, 0]
+        given: list[Any] = [x.data, x.stored_scales] if case.quantised else [x, 0]
         rest = [outer, *given, *SHAPE, pitch, given[0][0].nbytes]
     results, grid = list(map(np.zeros_like, expected)), (SHAPE[1] // peer.columns, SHAPE[0] // peer.rows)
     sim.load(peer.program).launch(*results, *rest, 0, 0, grid=grid, shared=peer.shared)

@@ -128,7 +128,7 @@ class _Job:
         shards: dict[Path, dict[str, Stored]] = {}
         for name, stored in self._tensors.items():
             shards.setdefault(stored.path, {})[name] = stored
-        files, done = {}, 0
+        files, done = dict[str, str](), 0
         for number, shard in enumerate(shards.values(), 1):
             file_name = f"model{f'-{number:05}-of-{len(shards):05}' * (len(shards) > 1)}.safetensors"
             entries = {new: entry for name in shard for new, entry in self._entries(name).items()}

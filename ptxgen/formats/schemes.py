@@ -83,7 +83,7 @@ class Scheme:
     """
 
     value: str = field(converter=_lower)
-    granularity: Block = field(default="tensor", converter=_block)
+    granularity: Block = field(default=(None, None), converter=_block)
     scale: str = field(default="f32", converter=_lower)
     store: str = field(default="", converter=_lower, kw_only=True)
     axis: int = field(default=-1, kw_only=True)
@@ -159,7 +159,9 @@ class Scheme:
 
     def but(self, **changes: Any) -> "Scheme":
         """The same with some fields changed. A store or a recipe that was not chosen follows them."""
-        unchosen = {name: "" for name in ("store", "recipe") if getattr(self, name) == getattr(self, f"{name}s")[0]}
+        unchosen: dict[str, Any] = {
+            name: "" for name in ("store", "recipe") if getattr(self, name) == getattr(self, f"{name}s")[0]
+        }
         return evolve(self, **unchosen | changes)
 
     def data_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -167,8 +169,7 @@ class Scheme:
         block_rows, group = self.granularity
         if len(shape) < -self.axis:
             raise InputError(f"This needs {-self.axis} or more axes, not the shape {shape}; reshape it.")
-        multiple = group if self.layout == "interleaved" and group else self.per_element
-        for axis, unit in [(self.axis, self.per_element), (-1, multiple if self.layout == "interleaved" else 1)][::-1]:
+        for axis, unit in [(-1, group if group and self.layout == "interleaved" else 1), (self.axis, self.per_element)]:
             if shape[axis] % unit:
                 name = "last axis" if axis == -1 else "axis before the last"
                 raise InputError(f"For {self} the {name} must be a multiple of {unit}, not {shape}; pad it with zeros.")

@@ -148,7 +148,7 @@ def _checked(scheme: Scheme, options: Options) -> Options:
         )
     if absmax is not None and not scheme.two_level and scheme.granularity != (None, None):
         raise InputError(f"absmax is the whole tensor's, and {scheme} has no scale for that; leave it out.")
-    if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= seed < 1 << 63):
+    if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 1 << 63):
         raise InputError(f"A seed is a whole number from 0 to 2^63 - 1, not {seed!r}.")
     key = None if seed is None else int(np.random.SeedSequence(int(seed)).generate_state(1, np.uint64)[0])
     least = least_tensor_scale(scheme) if scheme.two_level else 0

@@ -67,7 +67,15 @@ def test_the_last_block_of_more_than_2_to_the_32_values_finds_its_place(tmp_path
         assert whole.reshape(-1)[-1:].tobytes() == part.reshape(-1)[-1:].tobytes() != bytes(whole.itemsize)
 
 
-@pytest.mark.parametrize("case", bench_casts.CASES, ids=lambda case: case.title)
+OTHERS = ["mxfp6", "fp8", "int2", "int4,axis=-2", "mxfp8,layout=plain", "int8,granularity=column"]
+OTHERS += ["e4m3,granularity=128,layout=tma", "mxfp4,layout=tma,packed_scales=true"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*bench_casts.CASES, *(bench_casts.Case(f"{x} {text}", text, x) for text in OTHERS for x in ("bf16", None))],
+    ids=lambda case: case.title,
+)
 def test_a_cast_reads_once_in_16_bytes_and_uses_its_sectors(case):
     traffic = bench_casts.traffic(case)
     assert (traffic.reads, traffic.load_bytes) == (1, 16)

@@ -8,7 +8,7 @@ from ptxgen.builder.constants import bits_of
 from ptxgen.builder.convert.bits import as_word, chunks, vector, word_of
 from ptxgen.builder.values import Reg
 from ptxgen.formats.schemes import Values
-from ptxgen.isa.types import Type, f32, s8, u32
+from ptxgen.isa.types import Type, f32, s32, u32
 from ptxgen.kernels.cast.words import Words
 
 Registers = list[Reg[Any]]
@@ -61,7 +61,7 @@ def decode(k: Builder, kind: Values, words: Words, count: int, to: Type = f32) -
     if not kind.is_integer:
         return from_words(k, kind.element.ptx, words, count, to)
     if kind.bits == 8:
-        return [k.cvt(f32, byte) for word in words for byte in k.unpack(word, s8)][:count]
+        return [k.cvt(f32, k.bfe(word.view(s32), shift, 8)) for word in words for shift in (0, 8, 16, 24)][:count]
     bits, values = kind.bits, []
     for word in words:
         counted = word ^ _signs(bits)

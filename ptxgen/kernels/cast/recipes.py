@@ -57,8 +57,10 @@ class Recipe:
     """How many of them `scale` hands to `apply`."""
 
     def __init__(self, k: Builder, scheme: Scheme, source: Type, paired: bool, calibrated: bool) -> None:
-        self._k, self._scheme, self._source, self._paired, self._calibrated = k, scheme, source, paired, calibrated
-        self._top, self._type = scheme.values.top, ELEMENTS[scheme.scale].ptx
+        self._k, self._scheme, self._paired, self._calibrated = k, scheme, paired, calibrated
+        self._top = scheme.values.top
+        self._source: Any = source
+        self._type: Any = ELEMENTS[scheme.scale].ptx
 
     def tensor_scales(self, largest: Reg[f32]) -> list[Reg[f32]]:
         """Of two levels, the outer scale from the tensor's largest magnitude; then what else is kept of it."""
