@@ -124,7 +124,7 @@ def test_diff_finds_changed_missing_and_orphaned_files_but_not_line_endings(cli)
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert cli("diff out").code == 0
 
-    path.write_text(text.replace("rcp.rn", "rcp.rz"))
+    path.write_text(text.replace("rcp.rn", "rcp.rz", 1))
     Path("out/sm_100a/dequantize_nvfp4.ptx").rename("out/sm_100a/gone.ptx")
     done = cli("diff out")
     assert done.code == 1
