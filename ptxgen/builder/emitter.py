@@ -49,12 +49,20 @@ def _elsewhere(_: object = None) -> NoReturn:
     raise BuildError("This belongs to another kernel or function; pass it as an argument, or compute it here.")
 
 
+class Bookmark:
+    """A place among the statements, where more can be put later."""
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+        self.statements: list[nodes.Statement] = []
+
+
 class Emitter:
     """It checks that the target has each instruction. Its callers check the operands, which they give as IR."""
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
-        self.statements: list[nodes.Statement] = []
+        self.statements: list[nodes.Statement | Bookmark] = []
         self.append: Callable[[nodes.Statement], None] = self.statements.append
         self.region = self.root = Region(self)
         self.admitted: set[object] = set()
@@ -95,6 +103,21 @@ class Emitter:
             self.region.open_in = None
             self.region = outer
 
+    def bookmark(self) -> Bookmark:
+        self.statements.append(mark := Bookmark(self.region))
+        return mark
+
+    @contextmanager
+    def back_at(self, mark: Bookmark) -> Iterator[None]:
+        """Emit straight-line code at a bookmark, such as one ahead of the loop that turns out to need it."""
+        if mark.region.open_in is not self:
+            mark.region.refuse(self)
+        outer, self.append, self.region = (self.append, self.region), mark.statements.append, mark.region
+        try:
+            yield
+        finally:
+            self.append, self.region = outer
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """While a function that this one calls is being built, nothing may be added here."""
@@ -110,5 +133,11 @@ class Emitter:
             nodes.Variable("reg", str(type_), prefix, int(next(names)[len(prefix) :]))
             for prefix, (type_, names) in self._pools.items()
         ]
-        body, self.statements = nodes.Block((*registers, *self.statements)), []
+        statements: list[nodes.Statement] = [*registers]
+        for entry in self.statements:
+            if isinstance(entry, Bookmark):
+                statements += entry.statements
+            else:
+                statements.append(entry)
+        body, self.statements = nodes.Block(tuple(statements)), []
         return body

@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import cached_property
-from typing import Any, Unpack, get_args, get_origin, get_type_hints, overload
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Unpack, get_args, get_origin, get_type_hints, overload
 
 from attrs import evolve
 
@@ -16,26 +16,37 @@ from ptxgen.builder.pointers import ARGUMENT_ALIGNMENT, Demands, Ptr, TensorMap
 from ptxgen.builder.rebinding import RebindingError
 from ptxgen.builder.unit import Unit
 from ptxgen.builder.values import Reg, compute
-from ptxgen.errors import BuildError, InputError, Location, PtxgenError, unknown
+from ptxgen.errors import BuildError, InputError, Location, PtxgenError, TargetError, unknown
 from ptxgen.ir import nodes
 from ptxgen.ir.printer import print_module
 from ptxgen.ir.program import TENSOR_MAP, Argument, Manifest, ParamValue, Program
 from ptxgen.isa.needs import HOPPER
+from ptxgen.isa.table import lookup
 from ptxgen.isa.targets import Target, get_target, parse_version
 from ptxgen.isa.types import TYPES, b8, plain, pred, u64
 
 KernelFunction = Callable[..., None]
 
 
+class Variant(NamedTuple):
+    """A kernel for one target and one choice of parameters. `body` takes the builder and the arguments."""
+
+    params: dict[str, ParamValue]
+    arguments: tuple[Argument, ...]
+    bounds: Bounds
+    body: Callable[..., object]
+
+
 class Kernel:
     """A kernel function. Its first argument is the builder, the other positional ones are passed at launch."""
 
-    def __init__(self, function: KernelFunction, bounds: Bounds, ptx: str | None) -> None:
+    def __init__(self, function: KernelFunction, bounds: Bounds, ptx: str | None, requires: str | None = None) -> None:
         self.name = function.__name__
         self.summary = " ".join((inspect.getdoc(function) or "").partition("\n\n")[0].split())
         self._function = function
         self._bounds = bounds
         self._ptx = ptx
+        self._requires = requires
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
@@ -80,7 +91,7 @@ class Kernel:
         """The PTX for one target and one choice of parameters, with its manifest."""
         target = get_target(target)
         try:
-            return self._build(target, self._bind(params))
+            return self._build(target, self._variant(target, self._bind(params)))
         except PtxgenError as error:
             traceback, line = authors_traceback(error.__traceback__)
             line = error.line if isinstance(error, RebindingError) else line
@@ -89,11 +100,24 @@ class Kernel:
                 error.where = (line or Location(code.co_filename, code.co_firstlineno)).quote(self.name)
             raise error.with_traceback(traceback) from None
 
-    def _build(self, target: Target, params: dict[str, ParamValue]) -> Program:
+    def _variant(self, target: Target, params: dict[str, ParamValue]) -> Variant:
+        if self._requires:
+            lookup(self._requires)[0].needs.require(self._requires, target)
+        return Variant(params, self._signature[0], self._bounds, partial(self._function, **params))
+
+    def _exists_on(self, target: Target) -> bool:
+        """By what it declares, without building it."""
+        try:
+            self._variant(target, self._bind({}))
+        except TargetError:
+            return False
+        return True
+
+    def _build(self, target: Target, variant: Variant) -> Program:
         require_identifier(self.name, "a kernel")
-        arguments = self._signature[0]
+        params, arguments = variant.params, variant.arguments
         unit = Unit(target, None if self._ptx is None else parse_version(self._ptx))
-        tuning = directives(self._bounds, params, unit)
+        tuning = directives(variant.bounds, params, unit)
         declared = tuple(_declared(argument, f"{self.name}_{argument.name}") for argument in arguments)
 
         emitter = Emitter(unit)
@@ -102,7 +126,7 @@ class Kernel:
             if arguments:
                 builder.comment("Arguments")
             values = [_load(emitter, *pair) for pair in zip(arguments, declared, strict=True)]
-            if self._function(builder, *values, **params) is not None:
+            if variant.body(builder, *values) is not None:
                 raise BuildError(f"{self.name} returns a value, but a kernel cannot; store it with k.st.")
             builder.ret()
         finally:
@@ -139,14 +163,27 @@ class Kernel:
 @overload
 def kernel(function: KernelFunction, /) -> Kernel: ...
 @overload
-def kernel(*, ptx: str | None = None, **bounds: Unpack[Bounds]) -> Callable[[KernelFunction], Kernel]: ...
-def kernel(function: KernelFunction | None = None, /, *, ptx: str | None = None, **bounds: Unpack[Bounds]) -> Any:
-    """Mark a kernel function, with its launch bounds. `ptx` fixes the `.version`, as for an old driver."""
+def kernel(
+    *, ptx: str | None = None, requires: str | None = None, **bounds: Unpack[Bounds]
+) -> Callable[[KernelFunction], Kernel]: ...
+def kernel(
+    function: KernelFunction | None = None,
+    /,
+    *,
+    ptx: str | None = None,
+    requires: str | None = None,
+    **bounds: Unpack[Bounds],
+) -> Any:
+    """Mark a kernel function, with its launch bounds. `ptx` fixes the `.version`, as for an old driver.
+
+    `requires` is the spelling of an instruction that its target must have.
+    """
     if function is not None and not callable(function):
         raise InputError(f"Give the block size by name: @kernel(block={function!r}).")
     for name in bounds.keys() - Bounds.__annotations__.keys():
-        raise unknown("option of @kernel", name, ["ptx", *Bounds.__annotations__])
-    return Kernel(function, bounds, ptx) if function else lambda function: Kernel(function, bounds, ptx)
+        raise unknown("option of @kernel", name, ["ptx", "requires", *Bounds.__annotations__])
+    mark = partial(Kernel, bounds=bounds, ptx=ptx, requires=requires)
+    return mark(function) if function else mark
 
 
 def _argument(parameter: inspect.Parameter, annotation: Any) -> Argument:

@@ -46,7 +46,7 @@ class Bindings:
             frames.append(frame := authors_frame(frame.f_back))
         self._before = [(frame, frame.f_lasti, dict(frame.f_locals), _held(frame)) for frame in frames]
 
-    def check(self, body: Sequence[nodes.Statement], start: int) -> None:
+    def check(self, body: Sequence[object], start: int) -> None:
         """`body[start:]` is the loop."""
         for frame, offset, roots, before in self._before:
             after = _held(frame)
@@ -94,7 +94,7 @@ def _parts(value: object) -> list[tuple[Any, object]]:
     return [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
 
 
-def _names(statements: Sequence[nodes.Statement]) -> set[str]:
+def _names(statements: Sequence[object]) -> set[str]:
     found = set()
     for statement in statements:
         if isinstance(statement, nodes.Block):
