@@ -1,26 +1,38 @@
-"""Which lane holds what in a 16x8 `mma.sync` whose operand rows are 32 bytes long, as in m16n8k64 on fp4.
+"""Which lane holds what in `mma.sync`, as layouts from (lane, value) to `row + rows * column`.
 
-A "row" of B is a column of the product. A chunk is 16 bytes of a row.
+A lane is `4 * group + member`. Both A and B have K as their columns, so a row of B is a column of the product.
 """
 
 from ptxgen.layout.layout import Layout
 
-MMA_M, MMA_N = 16, 8
-CHUNK_BYTES = 16
-MMA_CHUNKS = 2
 
-# Lane -> the row and chunk that it points to, for one `ldmatrix.x4` to load a fragment of A.
-LOAD_A_ROW = Layout((16, 2), (1, 0))
-LOAD_A_CHUNK = Layout((16, 2), (0, 1))
+def operand(rows: int, depth: int, per_register: int) -> Layout:
+    """A group has a row of every eight, and its members take a register each in turn."""
+    run = per_register * rows
+    return Layout(((4, 8), (per_register, rows // 8, depth // (4 * per_register))), ((run, 1), (rows, 8, 4 * run)))
 
-# The same for the fragments of two tiles of B, whose rows are numbered 0 to 15.
-LOAD_B_ROW = Layout((8, 2, 2), (1, 0, 8))
-LOAD_B_CHUNK = Layout((8, 2, 2), (0, 1, 0))
 
-# Lane -> the row whose scales it supplies. Lanes that the selectors {0, 0} pass over repeat their neighbours.
-SCALE_A_ROW = Layout((2, 2, 8), (8, 0, 1))
-SCALE_B_ROW = Layout((4, 8), (0, 1))
+def accumulator(rows: int, columns: int = 8) -> Layout:
+    return operand(rows, columns, 2)
 
-# (lane, register) -> the row and column of an accumulator.
-ACCUMULATOR_ROW = Layout(((4, 8), (2, 2)), ((0, 1), (0, 8)))
-ACCUMULATOR_COLUMN = Layout(((4, 8), (2, 2)), ((2, 0), (1, 0)))
+
+def metadata(groups: int, *, wide: bool) -> Layout:
+    """For selector 0, of the nibbles that place a sparse A's elements. Lanes that it passes over repeat others."""
+    if wide:
+        return Layout((((groups // 4, 16 // groups), 8), (4, 2)), (((64, 0), 1), (16, 8)))
+    return Layout((((2, groups // 8, 16 // groups), 8), 8), (((8, 128, 0), 1), 16))
+
+
+# In m8n8k4 on f16, each quarter of the warp makes a product of its own. Together they make one of 16x16x4 here.
+_QUARTERS = 4, 2, 2, 2
+
+
+def quartered_operand(is_a: bool, *, along_k: bool) -> Layout:
+    member, value = (1, 16) if along_k else (16, 1)
+    return Layout((_QUARTERS, 4), ((member, 8 * is_a, 8 * (not is_a), 4), value))
+
+
+def quartered_accumulator(*, in_f32: bool) -> Layout:
+    if in_f32:
+        return Layout((((2, 2), *_QUARTERS[1:]), (2, 2, 2)), (((1, 32), 8, 128, 4), (16, 2, 64)))
+    return Layout((_QUARTERS, 8), ((1, 8, 128, 4), 16))

@@ -1,85 +1,140 @@
 """A layout is a function from coordinates to offsets, given by a nested shape and a stride of the same form."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
-from attrs import frozen
+from attrs import field, frozen
 
 from ptxgen.errors import InputError
-
-Nested = int | tuple["Nested", ...]
-
-Index = Any
-"""Anything with integer arithmetic: an int, a NumPy array or a builder's register."""
+from ptxgen.layout.nested import Index, Nested, congruent, equals, flatten, is_static, product, text, unflatten
 
 
-def _flatten(nested: Nested) -> Iterator[int]:
-    if isinstance(nested, tuple):
-        for item in nested:
-            yield from _flatten(item)
-    else:
-        yield nested
+def _as_nested(given: Any) -> Nested:
+    if isinstance(given, tuple | list):
+        return tuple(map(_as_nested, given))
+    if is_static(given):
+        return int(given)
+    if not hasattr(given, "__rshift__"):
+        raise InputError(f"A layout is made of whole numbers or integer registers, not of {given!r}.")
+    return given
 
 
-def _congruent(a: Nested, b: Nested) -> bool:
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_congruent, a, b))
-    return isinstance(a, int) and isinstance(b, int)
-
-
-@frozen
+@frozen(repr=False)
 class Layout:
-    """One index into a nested mode counts with the leftmost extent fastest, and the rightmost never wraps."""
+    """One index into a nested mode counts with the leftmost extent fastest, and the rightmost never wraps.
 
-    shape: Nested
-    stride: Nested
+    The stride defaults to the compact one in that order. An extent or a stride may be a register.
+    """
+
+    shape: Nested = field(converter=_as_nested)
+    stride: Nested = field(converter=_as_nested)
+
+    @stride.default
+    def _compact(self) -> Nested:
+        extents = tuple(flatten(self.shape))
+        return unflatten((product(extents[:count]) for count in range(len(extents))), self.shape)
 
     def __attrs_post_init__(self) -> None:
-        if not _congruent(self.shape, self.stride) or min(_flatten(self.shape), default=0) < 1:
-            raise InputError(f"A layout needs positive extents and a stride for each: {self.shape}:{self.stride}.")
+        extents = flatten(self.shape)
+        if not congruent(self.shape, self.stride) or any(is_static(extent) and extent < 1 for extent in extents):
+            raise InputError(f"A layout needs positive extents and a stride for each: {self}.")
+
+    @classmethod
+    def of(cls, *modes: "Layout") -> "Layout":
+        """The layout that has these modes."""
+        return cls(tuple(mode.shape for mode in modes), tuple(mode.stride for mode in modes))
+
+    @classmethod
+    def of_leaves(cls, leaves: Sequence[tuple[Index, Index]]) -> "Layout":
+        return cls(*leaves[0]) if len(leaves) == 1 else cls(*zip(*leaves, strict=True)) if leaves else cls(1, 0)
 
     @property
-    def size(self) -> int:
-        return math.prod(_flatten(self.shape))
+    def leaves(self) -> list[tuple[Index, Index]]:
+        """Each extent with its stride."""
+        return list(zip(flatten(self.shape), flatten(self.stride), strict=True))
+
+    @property
+    def size(self) -> Index:
+        return product(self.shape)
+
+    @property
+    def cosize(self) -> Index:
+        """One past the last offset."""
+        return sum((extent - 1) * stride for extent, stride in self.leaves) + 1
 
     @property
     def modes(self) -> tuple["Layout", ...]:
-        if isinstance(self.shape, tuple) and isinstance(self.stride, tuple):
-            return tuple(map(Layout, self.shape, self.stride))
-        return (self,)
+        return tuple(map(Layout, self.shape, self.stride)) if isinstance(self.shape, tuple) else (self,)
 
-    def __call__(self, *coordinate: Index) -> Index:
-        """The offset at an index for each mode, or at one index into them all."""
-        if len(coordinate) == 1:
-            leaves = list(zip(_flatten(self.shape), _flatten(self.stride), strict=True))
-            terms = [self._digit(coordinate[0], i) * stride for i, (_, stride) in enumerate(leaves) if stride]
-            return sum(terms[1:], terms[0]) if terms else 0
-        if len(coordinate) != len(self.modes):
-            raise InputError(f"{self} has {len(self.modes)} modes, but was given {len(coordinate)} indices.")
-        return sum(mode(index) for mode, index in zip(self.modes, coordinate, strict=True))
+    @property
+    def rank(self) -> int:
+        return len(self.modes)
 
-    def _digit(self, index: Index, position: int) -> Index:
-        extents = list(_flatten(self.shape))
-        quotient = index // math.prod(extents[:position])
-        return quotient if position == len(extents) - 1 else quotient % extents[position]
+    def __getitem__(self, mode: int) -> "Layout":
+        return self.modes[mode]
+
+    def __call__(self, *coordinate: Nested) -> Index:
+        """The offset at a coordinate for each mode, or at one index into them all."""
+        if len(coordinate) != 1:
+            return sum(mode(index) for mode, index in self._paired(coordinate))
+        (index,) = coordinate
+        if isinstance(index, tuple):
+            return self(*index)
+        if index is None:
+            raise InputError("None leaves a mode open; for that use layout.slice(...).")
+        leaves, weight, total = self.leaves, 1, 0
+        for position, (extent, stride) in enumerate(leaves, 1):
+            if not equals(stride, 0):
+                digit = index // weight
+                total = total + (digit if position == len(leaves) else digit % extent) * stride
+            if position < len(leaves):
+                weight = weight * extent
+        return total
+
+    def _paired(self, coordinate: tuple[Nested, ...]) -> list[tuple["Layout", Nested]]:
+        if len(coordinate) != self.rank:
+            raise InputError(f"{self} has {self.rank} modes, but was given {len(coordinate)} indices.")
+        return list(zip(self.modes, coordinate, strict=True))
+
+    def slice(self, *coordinate: Nested) -> tuple["Layout", Index]:
+        """The layout of the modes where the coordinate is None, and the offset that the others come to."""
+        kept, offset = self._open(coordinate[0] if len(coordinate) == 1 else coordinate)
+        return Layout.of(*kept), offset
+
+    def _open(self, coordinate: Nested) -> tuple[list["Layout"], Index]:
+        if not isinstance(coordinate, tuple):
+            return ([self], 0) if coordinate is None else ([], self(coordinate))
+        parts = [mode._open(index) for mode, index in self._paired(coordinate)]
+        return [mode for kept, _ in parts for mode in kept], sum(offset for _, offset in parts)
 
     def coordinate(self, offset: Index) -> tuple[Index, ...]:
         """The inverse, as an index for each mode, of a layout that hits each of its first `size` offsets once."""
         span = 1
-        for stride, extent in sorted(zip(_flatten(self.stride), _flatten(self.shape), strict=True)):
+        for stride, extent in sorted((stride, extent) for extent, stride in self.leaves):
             if extent > 1 and stride != span:
                 raise InputError(f"{self} has gaps or repeats, so it has no inverse.")
             span *= extent
         indices = []
         for mode in self.modes:
             index, weight = 0, 1
-            for extent, stride in zip(_flatten(mode.shape), _flatten(mode.stride), strict=True):
+            for extent, stride in mode.leaves:
                 if extent > 1:
                     index += offset // stride % extent * weight
                 weight *= extent
             indices.append(index)
         return tuple(indices)
 
-    def __str__(self) -> str:
-        return f"{self.shape}:{self.stride}".replace(" ", "")
+    def __repr__(self) -> str:
+        return f"{text(self.shape)}:{text(self.stride)}"
+
+
+def fit(offsets: Sequence[int]) -> Layout | None:
+    """The flat layout that gives these offsets in order, if there is one."""
+    leaves, rest = [], list(offsets)
+    while len(rest) > 1:
+        run = next((i for i, offset in enumerate(rest) if offset != i * rest[1]), len(rest))
+        if not run or len(rest) % run or any(o != rest[i - i % run] + i % run * rest[1] for i, o in enumerate(rest)):
+            return None
+        leaves.append((run, rest[1]))
+        rest = rest[::run]
+    return Layout.of_leaves(leaves) if rest == [0] else None

@@ -5,7 +5,9 @@ rows and 4 columns, stored row of atoms by row. Within an atom, 16 consecutive b
 rows r, r + 32, r + 64 and r + 96.
 """
 
-from ptxgen.layout.layout import Index, Layout
+from ptxgen.layout.algebra import complement
+from ptxgen.layout.layout import Layout
+from ptxgen.layout.nested import ceil_div
 
 ATOM_ROWS, ATOM_COLUMNS = 128, 4
 PER_WORD = 4
@@ -13,12 +15,9 @@ PER_WORD = 4
 TMA_BYTES = 16
 """Tensor copies need each column of a column-major matrix to be a multiple of this."""
 
-ATOM = Layout(((32, 4), ATOM_COLUMNS), ((16, 4), 1))
+BAND, BANDS = 32, 4
+ATOM = Layout(((BAND, BANDS), ATOM_COLUMNS), ((16, 4), 1))
 """(row, column) -> byte."""
-
-
-def ceil_div(size: Index, part: int) -> Index:
-    return (size + (part - 1)) // part
 
 
 def atom_count(rows: int, columns: int) -> int:
@@ -32,3 +31,16 @@ def interleaved(rows: int, columns: int) -> Layout:
     return Layout(
         ((row.shape, down), (column.shape, across)), ((row.stride, across * ATOM.size), (column.stride, ATOM.size))
     )
+
+
+def band_order(rows: int, warp_rows: int, run: int) -> Layout:
+    """An order of a tile's rows in which a warp's share has the scales that lie together, so one load brings them all.
+
+    A warp takes the same rows of up to four bands, a `run` of them from each in turn.
+    """
+    bands = min(BANDS, rows // BAND, warp_rows // run)
+    if bands < 2:
+        return Layout(rows)
+    taken = min(BAND, warp_rows // bands)
+    share = Layout((run, bands, taken // run), (1, BAND, run))
+    return Layout.of(share, complement(share, rows))

@@ -3,10 +3,11 @@
 from attrs import frozen
 
 from ptxgen.errors import InputError
-from ptxgen.layout.layout import Index
+from ptxgen.layout.layout import Layout
+from ptxgen.layout.nested import Index, Nested, is_static
 
 
-@frozen
+@frozen(repr=False)
 class Swizzle:
     """XORs the `bits` bits that start at bit `base + shift` into those that start at bit `base`."""
 
@@ -15,8 +16,42 @@ class Swizzle:
     shift: int
 
     def __attrs_post_init__(self) -> None:
-        if min(self.bits, self.base) < 0 or self.shift < self.bits:
-            raise InputError(f"{self} needs bits and base of 0 or more, and a shift of at least bits.")
+        whole = all(map(is_static, (self.bits, self.base, self.shift)))
+        if not whole or min(self.bits, self.base) < 0 or self.shift < self.bits:
+            raise InputError(f"{self} needs whole bits and base of 0 or more, and a shift of at least bits.")
+
+    @property
+    def period(self) -> int:
+        """An offset that is a multiple of this may be added before or after it."""
+        return 1 << (self.base + self.shift + self.bits) if self.bits else 1
 
     def __call__(self, offset: Index) -> Index:
-        return offset ^ ((offset >> self.shift) & (((1 << self.bits) - 1) << self.base))
+        return offset ^ ((offset >> self.shift) & (((1 << self.bits) - 1) << self.base)) if self.bits else offset
+
+    def __repr__(self) -> str:
+        return f"Swizzle({self.bits}, {self.base}, {self.shift})"
+
+
+NO_SWIZZLE = Swizzle(0, 0, 0)
+
+
+@frozen(repr=False)
+class SwizzledLayout:
+    """A layout, and then a swizzle of its offsets."""
+
+    swizzle: Swizzle
+    layout: Layout
+
+    @property
+    def shape(self) -> Nested:
+        return self.layout.shape
+
+    @property
+    def size(self) -> Index:
+        return self.layout.size
+
+    def __call__(self, *coordinate: Nested) -> Index:
+        return self.swizzle(self.layout(*coordinate))
+
+    def __repr__(self) -> str:
+        return f"{self.swizzle} o {self.layout}"
