@@ -105,6 +105,11 @@ def _arithmetic(type_: Type, opcode: str) -> str:
     return spelling
 
 
+def _is_fragment(operand: object) -> bool:
+    """One does the arithmetic itself, on each of its values."""
+    return hasattr(operand, "partition")
+
+
 def _whole(value: object) -> int | None:
     if isinstance(value, Reg):  # Asking `numbers` is slow.
         return None
@@ -186,19 +191,21 @@ class Reg(Generic[T]):
         return self._binary(opcode, self, other)
 
     def __add__(self, other: "Reg[T] | float") -> "Reg[T]":
-        if hasattr(other, "space"):
-            return NotImplemented  # A pointer adds the index to itself.
+        if hasattr(other, "space") or _is_fragment(other):  # A pointer adds the index to itself.
+            return NotImplemented
         return self._sum("add", "sub", other)
 
     __radd__ = __add__
 
     def __sub__(self, other: "Reg[T] | float") -> "Reg[T]":
-        return self._sum("sub", "add", other)
+        return NotImplemented if _is_fragment(other) else self._sum("sub", "add", other)
 
     def __rsub__(self, other: float) -> "Reg[T]":
         return self._binary("sub", other, self)
 
     def __mul__(self, other: "Reg[T] | float") -> "Reg[T]":
+        if _is_fragment(other):
+            return NotImplemented
         factor = _whole(other) if is_integer(self.type) else None
         return self.get() if factor == 1 else self._scaled(self._binary("mul", self, other), factor)
 
@@ -210,7 +217,7 @@ class Reg(Generic[T]):
         return self._binary("div", a, b)
 
     def __truediv__(self, other: "Reg[T] | float") -> "Reg[T]":
-        return self._true_divide(self, other)
+        return NotImplemented if _is_fragment(other) else self._true_divide(self, other)
 
     def __rtruediv__(self, other: float) -> "Reg[T]":
         return self._true_divide(other, self)

@@ -1,1 +1,27 @@
-"""Helpers that emit through the builder: addresses from layouts, vectors of floats, reductions."""
+"""Tiles in global memory, shared memory and registers, and the copies and products between them."""
+
+from ptxgen.tiles.atoms import MmaAtom
+from ptxgen.tiles.copy import ThreadCopy, TiledCopy
+from ptxgen.tiles.fragment import Fragment
+from ptxgen.tiles.mma import ThreadMma, TiledMma
+from ptxgen.tiles.partition import Partition
+from ptxgen.tiles.pipeline import Feed, Pipeline, TmaPipeline
+from ptxgen.tiles.shared import SharedTile
+from ptxgen.tiles.shared_layout import SharedLayout
+from ptxgen.tiles.tensor import GlobalTensor
+
+__all__ = [
+    "Feed",
+    "Fragment",
+    "GlobalTensor",
+    "MmaAtom",
+    "Partition",
+    "Pipeline",
+    "SharedLayout",
+    "SharedTile",
+    "ThreadCopy",
+    "ThreadMma",
+    "TiledCopy",
+    "TiledMma",
+    "TmaPipeline",
+]

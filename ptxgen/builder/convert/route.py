@@ -76,6 +76,8 @@ class Route:
                 results += widening.ue8m0_to_bf16(k, word, count)
             elif source is e5m2:
                 results += widening.e5m2_to_f16(k, word, count, canonical=to is f16)
+            elif source is e2m1 and half is bf16 and count > 4 and self._has("fma.rn.bf16x2"):
+                results += widening.by_shifting(k, word, count)
             elif source is e2m1:
                 results += widening.by_table(k, word, count, half)
             else:

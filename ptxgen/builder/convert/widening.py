@@ -32,6 +32,13 @@ def by_table(k: Emits, word: Word, count: int, to: Type) -> list[Reg[Any]]:
     return [result.view(vector(to, 2)) for result in results]
 
 
+def by_shifting(k: Emits, word: Word, count: int) -> list[Reg[Any]]:
+    """e2m1 to bf16, as `by_scaling`. Each goes to the top of a byte, and its sign fills the byte above."""
+    evens, mask = word << 4, each_half(0x81C0)
+    extended = (k.prmt(evens, word, 0xC480 + 0x1111 * byte) for byte in _halves(count))
+    return [_times(k, ((pair << 2) & mask).view(bf16x2), 2.0**126) for pair in extended]
+
+
 def by_scaling(k: Emits, word: Word, count: int, source: Type, to: Type) -> list[Reg[Any]]:
     """e4m3 and fp6. Their fields go to the low end of the wide exponent, where subnormals agree, and are scaled up."""
     narrow, wide, pair = FORMATS[source], FORMATS[to], vector(to, 2)

@@ -9,7 +9,7 @@ from ptxgen.builder.convert.bits import as_word, chunks, vector, word_of
 from ptxgen.builder.values import Reg
 from ptxgen.formats.schemes import Values
 from ptxgen.isa.types import Type, f32, s32, u32
-from ptxgen.kernels.cast.words import Words
+from ptxgen.tiles.words import Words
 
 Registers = list[Reg[Any]]
 

@@ -14,9 +14,10 @@ from ptxgen.isa.types import bf16x2, f32, u32, u64
 from ptxgen.kernels.cast.codes import Registers, decode, to_words
 from ptxgen.kernels.cast.recipes import as_pair, times
 from ptxgen.kernels.cast.scales import Cell, Scales, for_each_cell
+from ptxgen.kernels.cast.stage import Stage
 from ptxgen.kernels.cast.tiling import ALIGN, Tile, power_above
 from ptxgen.kernels.cast.window import Window, in_bytes
-from ptxgen.kernels.cast.words import Stage, load_words, store_words
+from ptxgen.tiles.words import load_words, store_words
 
 RELAYOUT_THREADS = 256
 

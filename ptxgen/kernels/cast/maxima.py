@@ -11,7 +11,7 @@ from ptxgen.isa.types import Type, f32, u32
 from ptxgen.kernels.cast.codes import Registers, as_f32
 from ptxgen.kernels.cast.source import Run
 from ptxgen.kernels.cast.window import Window
-from ptxgen.kernels.cast.words import load_words
+from ptxgen.tiles.words import load_words
 
 _MOST_SHARES = 16
 

@@ -8,7 +8,8 @@ from ptxgen.formats.schemes import MAX_EXTENT, Scheme
 from ptxgen.kernels.cast import dequantize, quantize
 from ptxgen.kernels.cast.source import Source
 from ptxgen.kernels.cast.tiling import ALIGN, LONGEST_ROW, Tile, power_above
-from ptxgen.layout.scales import ATOM, PER_WORD, TMA_BYTES, atom_count, ceil_div
+from ptxgen.layout.nested import ceil_div
+from ptxgen.layout.scales import ATOM, PER_WORD, TMA_BYTES, atom_count
 
 MAX_COLUMNS = 2**30 - 1
 """A row's bytes fit in 32 bits."""

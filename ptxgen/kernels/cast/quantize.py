@@ -14,9 +14,10 @@ from ptxgen.kernels.cast.maxima import Maxima
 from ptxgen.kernels.cast.recipes import Recipe, recipe_of
 from ptxgen.kernels.cast.scales import Cell, Scales, for_each_cell
 from ptxgen.kernels.cast.source import Source, load_runs
+from ptxgen.kernels.cast.stage import Stage
 from ptxgen.kernels.cast.tiling import ALIGN, Tile, power_above
 from ptxgen.kernels.cast.window import Window, in_bytes
-from ptxgen.kernels.cast.words import Stage, load_words, store_words
+from ptxgen.tiles.words import load_words, store_words
 
 
 def tile_of(scheme: str, dtype: str, align: int, span: int, one_row: bool, **_: object) -> Tile:

@@ -12,7 +12,8 @@ from ptxgen.formats.elements import ELEMENTS
 from ptxgen.formats.schemes import Scheme
 from ptxgen.isa.types import f32, pred, u32, u64
 from ptxgen.kernels.cast.window import Window
-from ptxgen.layout.scales import ATOM, ATOM_COLUMNS, ATOM_ROWS, PER_WORD, TMA_BYTES, ceil_div
+from ptxgen.layout.nested import ceil_div
+from ptxgen.layout.scales import ATOM, ATOM_COLUMNS, ATOM_ROWS, PER_WORD, TMA_BYTES
 
 _UNROLLED = 4
 

@@ -14,7 +14,7 @@ from ptxgen.isa.types import TYPES, Type, f16x2, f32, u32
 from ptxgen.kernels.cast.codes import Registers, as_f32, from_words
 from ptxgen.kernels.cast.scales import Scales
 from ptxgen.kernels.cast.window import Index, Window, in_bytes
-from ptxgen.kernels.cast.words import load_words
+from ptxgen.tiles.words import load_words
 
 
 @frozen

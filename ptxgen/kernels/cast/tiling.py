@@ -6,7 +6,8 @@ from attrs import frozen
 
 from ptxgen.errors import InputError
 from ptxgen.formats.schemes import Scheme
-from ptxgen.layout.scales import ATOM_COLUMNS, ATOM_ROWS, ceil_div
+from ptxgen.layout.nested import ceil_div
+from ptxgen.layout.scales import ATOM_COLUMNS, ATOM_ROWS
 
 ALIGN = 64
 """Nothing is gained from a row's length being a multiple of more."""

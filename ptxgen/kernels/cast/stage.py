@@ -1,40 +1,13 @@
-"""Moving runs of 1 to 16 bytes as 32-bit words, and tiles of them through shared memory."""
+"""Moving a tile of codes through shared memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from ptxgen.builder.builder import Builder
-from ptxgen.builder.convert.bits import chunks
 from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
-from ptxgen.isa.types import sized, u8, u32
+from ptxgen.isa.types import u8, u32
 from ptxgen.kernels.cast.window import Index, Window, in_bytes
-
-Words = list[Reg[u32]]
-
-
-def load_words(k: Builder, source: Ptr[Any], size: int) -> Words:
-    options: dict[str, Any] = {"nc": True} if source.space == "global" else {}
-    if size < 4:
-        narrow: Any = sized("unsigned", 8 * size)
-        return [k.cvt(u32, k.ld(source.view(narrow), **options))]
-    if size == 4:
-        return [k.ld(source.view(u32), **options)]
-    vector: Any = min(size, 16) // 4
-    return [
-        word
-        for start in range(0, size, 16)
-        for word in k.ld((source.view(u8) + start).view(u32), vec=vector, **options)
-    ]
-
-
-def store_words(k: Builder, destination: Ptr[Any], words: Sequence[Reg[u32]], size: int, when: Any = None) -> None:
-    if size < 4:
-        narrow: Any = sized("unsigned", 8 * size)
-        k.st(destination.view(narrow), k.cvt(narrow, words[0]), when=when)
-        return
-    for number, chunk in enumerate(chunks(words[: size // 4], 4)):
-        k.st(destination.view(u32) + 4 * number, list(chunk) if len(chunk) > 1 else chunk[0], when=when)
+from ptxgen.tiles.words import load_words, store_words
 
 
 class Stage:

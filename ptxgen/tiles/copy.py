@@ -1,0 +1,129 @@
+"""Copying tiles between global memory, shared memory and registers."""
+
+import math
+from typing import Any
+
+from attrs import frozen
+
+from ptxgen.builder.builder import Builder
+from ptxgen.builder.pointers import Ptr
+from ptxgen.builder.values import Reg
+from ptxgen.errors import BuildError
+from ptxgen.isa.types import pred, s32, u32
+from ptxgen.layout.algebra import composition, raked_product, right_inverse
+from ptxgen.layout.layout import Layout
+from ptxgen.layout.nested import equals, is_static
+from ptxgen.tiles.elements import bits_in_tile, element_of
+from ptxgen.tiles.fragment import Fragment, Tile, load, require_tile
+from ptxgen.tiles.partition import Partition, Shape, runs, static_shape
+from ptxgen.tiles.shared import SharedTile
+from ptxgen.tiles.tensor import GlobalTensor
+from ptxgen.tiles.thread import Thread
+from ptxgen.tiles.words import VECTOR_BYTES, load_words, store_words
+
+_CP_ASYNC = "cp.async.commit_group"
+
+
+@frozen
+class TiledCopy:
+    """How `threads` threads share the copying of a tile. Those that the partition has no use for stay idle."""
+
+    partition: Partition
+    threads: int
+
+    @classmethod
+    def of(cls, threads: Layout, values: Layout, shape: Shape | None = None) -> "TiledCopy":
+        """`threads` maps a place in a grid to a thread, and `values` a place in its cell to a value, as in CuTe.
+
+        The grid is repeated over `shape`.
+        """
+        cells = raked_product(threads, values)
+        if cells.rank != 2 or (inverse := right_inverse(cells)).size != cells.size:
+            raise BuildError(f"{threads} and {values} must each have two modes, and give every number once.")
+        layout = composition(inverse, Layout((threads.size, values.size)))
+        partition = Partition.of(layout, (cells[0].size, cells[1].size), "a copy's tile")
+        return cls(partition.repeated(shape or partition.shape), threads.size)
+
+    @classmethod
+    def row_major(cls, element: Any, shape: Shape, threads: int, vector: int | None = None) -> "TiledCopy":
+        """Neighbouring threads take neighbouring runs of `vector` elements of a row; by default of 16 bytes."""
+        rows, columns = static_shape(shape)
+        if not is_static(threads) or threads < 1:
+            raise BuildError(f"A copy is shared by a constant number of threads, not by {threads!r}.")
+        vector = math.gcd(columns, vector or 8 * VECTOR_BYTES // bits_in_tile(element_of(element)))
+        across = math.gcd(columns // vector, threads)
+        grid = Layout((math.gcd(rows, threads // across), across), (across, 1))
+        return cls(cls.of(grid, Layout((1, vector)), shape).partition, threads)
+
+    def get_slice(self, k: Builder, thread: Reg[u32] | None = None) -> "ThreadCopy":
+        """The part of the thread with that number, by default `k.tid.x`."""
+        return ThreadCopy(Thread(k, self.threads, thread), self.partition)
+
+
+@frozen
+class ThreadCopy:
+    _thread: Thread
+    partition: Partition
+
+    def load(self, tile: Tile) -> Fragment:
+        return load(self._thread, self.partition, tile)
+
+    def copy(self, source: Tile | Fragment, destination: Tile, *, barrier: Ptr[Any] | None = None) -> None:
+        """From global to shared memory it uses `cp.async`: commit, wait and synchronise before reading.
+
+        With an mbarrier it uses TMA, through the source's tensor map, and must be run by one thread alone.
+        """
+        require_tile(destination, self.partition)
+        if barrier is not None:
+            tensor_copy(self._thread.k, require_tile(source, self.partition), destination, barrier)
+        elif isinstance(source, Fragment):
+            source.store(destination)
+        elif (
+            isinstance(source, GlobalTensor)
+            and isinstance(destination, SharedTile)
+            and source.element == destination.element
+        ):
+            self._fetch(require_tile(source, self.partition), destination)
+        else:
+            self.load(source).store(destination)
+
+    def _fetch(self, source: GlobalTensor, destination: SharedTile) -> None:
+        thread, partition, bits = self._thread, self.partition, source.bits
+        k: Any = thread.k
+        found = [
+            [run[i] for i in part]
+            for run in source._runs(partition)
+            for part in runs(destination._offsets(partition)[:, run], bits, 8 * destination.alignment)
+        ]
+        ordered = all((part == sorted(part, key=lambda v: partition.values[v].sum())) for part in found)
+        found = found if ordered else [[value] for run in found for value in run]
+        active: Reg[pred] | None = None
+        if (busy := len(partition.threads)) < thread.count:
+            active = thread.index < busy
+        places = zip(
+            found, source._places(thread, partition, found), destination._places(thread, partition, found), strict=True
+        )
+        missing: dict[int, tuple[Reg[pred], Reg[pred]]] = {}
+        for run, (origin, exists), place in places:
+            if (size := len(run) * bits // 8) < 4 or not k.has(_CP_ASYNC):
+                store_words(k, place, load_words(k, origin, size, exists, nc=False), size, active)
+                continue
+            if exists is not None and id(exists) not in missing:
+                missing[id(exists)] = exists, ~exists
+            options = {} if exists is None else {"ignore_src": missing[id(exists)][1]}
+            k.cp_async(place, origin, size, cache="cg" if size == VECTOR_BYTES else "ca", when=active, **options)
+
+
+def tensor_copy(k: Builder, source: Any, destination: Any, barrier: Ptr[Any]) -> None:
+    """The map has the source's elements, or bytes of narrower ones, and the destination's shape and swizzle."""
+    if not isinstance(source, GlobalTensor) or source.tensor_map is None or not equals(source._axes[-1].stride, 1):
+        raise BuildError("TMA copies from the rows of a tensor that was made with GlobalTensor.of(..., tensor_map=).")
+    whole = isinstance(destination, SharedTile) and destination.shape == destination.layout.shape
+    if not whole or destination.layout.tma_swizzle is None or destination.element != source.element:
+        raise BuildError(
+            f"TMA cannot fill {destination} from {source}; it fills a whole SharedLayout.row_major of the same "
+            "element, whose rows are 32, 64 or 128 bytes if it is swizzled."
+        )
+    row, column = (axis.start for axis in source._axes)
+    corner = [at.view(s32) if isinstance(at, Reg) else at for at in (column // max(1, 8 // source.bits), row)]
+    k.cp_async_bulk_tensor(destination.pointer, (source.tensor_map, corner), barrier)

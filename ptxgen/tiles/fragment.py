@@ -1,0 +1,294 @@
+"""A tile in registers."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from attrs import evolve, frozen
+
+from ptxgen.builder.builder import Builder
+from ptxgen.builder.constants import bits_of
+from ptxgen.builder.convert.bits import as_word, vector
+from ptxgen.builder.values import Reg, Var
+from ptxgen.errors import BuildError
+from ptxgen.formats.convert import to_numpy
+from ptxgen.formats.elements import Element
+from ptxgen.isa.types import bf16, f16, u32
+from ptxgen.layout.nested import Index
+from ptxgen.tiles import lanes
+from ptxgen.tiles.elements import bits_in_tile, converted, element_of
+from ptxgen.tiles.partition import Partition, Shape, static_shape
+from ptxgen.tiles.thread import Thread
+from ptxgen.tiles.words import fields_of, gather
+
+Operand = Any
+"""A fragment, a register or a number."""
+
+
+class Tile(Protocol):
+    """A tile in shared or global memory."""
+
+    def _load(self, thread: Thread, partition: Partition) -> "Fragment": ...
+    def _store(self, fragment: "Fragment") -> None: ...
+
+
+def load(thread: Thread, partition: Partition, tile: Tile) -> "Fragment":
+    return require_tile(tile, partition)._load(thread, partition)
+
+
+def require_tile(tile: Any, partition: Partition) -> Any:
+    if not hasattr(tile, "_load"):
+        raise BuildError(f"Expected a SharedTile or a GlobalTensor, not {tile!r}.")
+    if not all(type(size) is int for size in tile.shape) or tile.shape != partition.shape:
+        raise BuildError(f"{tile} is not the shape of {partition}; cut that out with local_tile or a slice.")
+    return tile
+
+
+def _arithmetic(name: str, *, reflected: bool = False) -> Callable[["Fragment", Operand], "Fragment"]:
+    def apply(self: "Fragment", other: Operand) -> "Fragment":
+        if isinstance(other, Fragment) and other.shape > self.shape:
+            return other._combine(name, self, reflected=not reflected)
+        return self._combine(name, other, reflected=reflected)
+
+    return apply
+
+
+@frozen(eq=False, slots=False, repr=False)
+class Fragment:
+    """Each thread's share of a tile. Elements of under 32 bits are packed into `registers` in the partition's order.
+
+    It is immutable, as a register is, unless it comes from `var`. In arithmetic, a smaller fragment is spread over a
+    larger: one of a single column over the rows, and so on for any blocks.
+    """
+
+    _thread: Thread
+    partition: Partition
+    element: Element
+    registers: tuple[Reg[Any], ...]
+
+    __array_ufunc__ = None
+
+    @classmethod
+    def of(cls, thread: Thread, partition: Partition, values: Sequence[Reg[Any]]) -> "Fragment":
+        """From a register for each value."""
+        if not all(isinstance(value, Reg) and value.type is values[0].type for value in values):
+            raise BuildError("The values of a fragment must be registers of one type; k.mov(type, number) makes one.")
+        k, element = thread.k, element_of(values[0].type)
+        if (bits := bits_in_tile(element)) < 32:
+            values = gather(k, [(as_word(k, value), 0) for value in values], bits)
+        return cls(thread, partition, element, tuple(values))
+
+    @classmethod
+    def full(cls, thread: Thread, partition: Partition, element: Element, value: float) -> "Fragment":
+        if (bits := bits_in_tile(element)) >= 32:
+            return cls(thread, partition, element, (thread.k.mov(element.ptx, value),) * len(partition))
+        if element.ptx.kind == "float":
+            code = int(np.array(value).astype(to_numpy(element)).view(f"u{max(1, bits // 8)}"))
+        else:
+            code = bits_of(value, element.ptx) % (1 << bits)
+        word = sum(code << shift for shift in range(0, 32, bits))
+        return cls(thread, partition, element, (thread.k.mov(u32, word),) * -(-len(partition) * bits // 32))
+
+    def __repr__(self) -> str:
+        return f"{self.partition} in {self.element}"
+
+    @property
+    def k(self) -> Builder:
+        return self._thread.k
+
+    @property
+    def shape(self) -> Shape:
+        return self.partition.shape
+
+    @property
+    def bits(self) -> int:
+        return bits_in_tile(self.element)
+
+    @property
+    def T(self) -> "Fragment":
+        """The same registers, as the transposed tile."""
+        return evolve(self, partition=self.partition.T)
+
+    @property
+    def values(self) -> list[Reg[Any]]:
+        """A register for each."""
+        if self.bits >= 32:
+            return list(self.registers)
+        if self.bits < 8:
+            raise BuildError(f"A register holds no single {self.element}; widen them first, with to(f32).")
+        return [value for word in self.registers for value in self.k.unpack(word, self.element.ptx)][
+            : len(self.partition)
+        ]
+
+    def coordinates(self) -> list[tuple[Index, Index]]:
+        """The row and the column of each value, as u32 registers, or as numbers where all threads agree."""
+        corner, offsets = self._thread.corner(self.partition), self.partition.values.T.tolist()
+        rows, columns = (
+            {n: start + n for n in dict.fromkeys(each)} for start, each in zip(corner, offsets, strict=True)
+        )
+        return [(rows[row], columns[column]) for row, column in zip(*offsets, strict=True)]
+
+    def pick(self, positions: Sequence[int]) -> list[Reg[Any]]:
+        """Some of the values, packed as `registers` are."""
+        if self.bits >= 32:
+            return [self.registers[position] for position in positions]
+        fields = fields_of(self.registers, self.bits)
+        return gather(self.k, [fields[position] for position in positions], self.bits)
+
+    def _with(self, partition: Partition, positions: Sequence[int]) -> "Fragment":
+        return evolve(self, partition=partition, registers=tuple(self.pick(positions)))
+
+    def __getitem__(self, key: Any) -> "Fragment":
+        return self._with(*self.partition.cut(key))
+
+    def retile(self, partition: Partition) -> "Fragment":
+        """The same elements in another partition's order, as of an accumulator for the next product's A."""
+        if partition is self.partition:
+            return self
+        if (positions := self.partition.find(partition)) is None:
+            raise BuildError(
+                f"This is {self.partition}, and {partition} has its elements in other threads.\n"
+                "Load it with the partition that it is used with, or pass it through a shared tile."
+            )
+        return self._with(partition, positions)
+
+    def to(self, element: Any) -> "Fragment":
+        """Converted to a float type."""
+        registers = converted(self.k, self.registers, len(self.partition), self.element, element_of(element))
+        return evolve(self, element=element_of(element), registers=tuple(registers))
+
+    def var(self, name: str | None = None) -> "Fragment":
+        """A copy that can be assigned to with `set`, `+=` and `*=`."""
+        return evolve(self, registers=tuple(self.k.var(register, name=name) for register in self.registers))
+
+    def variables(self) -> list[Var[Any]]:
+        if not all(isinstance(register, Var) for register in self.registers):
+            raise BuildError(f"{self} cannot be assigned to; make a variable of it first, with .var().")
+        return list(self.registers)  # type: ignore[arg-type]
+
+    def set(self, other: "Fragment") -> None:
+        if not isinstance(other, Fragment) or other.element != self.element:
+            raise BuildError(f"{self} is set to a fragment of {self.element}, not to {other!r}; convert it with to.")
+        targets, sources = self.variables(), other.retile(self.partition).registers
+        if any(
+            source is not target and isinstance(source, Var) for source, target in zip(sources, targets, strict=True)
+        ):
+            sources = tuple(source.get() for source in sources)
+        for target, source in zip(targets, sources, strict=True):
+            target.set(source)
+
+    def _spread(self, other: "Fragment") -> "Fragment":
+        if other.shape == self.shape:
+            return other.retile(self.partition)
+        coarse = other.retile(self.partition.coarsened(other.shape))
+        blocks = (self.partition.values // (np.array(self.shape) // other.shape)).tolist()
+        return coarse._with(self.partition, [coarse.partition.positions[tuple(block)] for block in blocks])
+
+    def load_matching(self, tile: Any) -> "Fragment":
+        """A tile of this shape, or a smaller one such as a bias, in the partition for arithmetic with this."""
+        return load(self._thread, self.partition.coarsened(static_shape(tile.shape)), tile)
+
+    def map(self, function: Callable[..., Reg[Any]], *others: Operand) -> "Fragment":
+        """`function(value, *the others' values)` for each element."""
+        columns = [self._spread(x).values if isinstance(x, Fragment) else [x] * len(self.partition) for x in others]
+        results = [function(*row) for row in zip(self.values, *columns, strict=True)]
+        return Fragment.of(self._thread, self.partition, results)
+
+    def map_indexed(self, function: Callable[[Reg[Any], Index, Index], Reg[Any]]) -> "Fragment":
+        """`function(value, row, column)` for each element."""
+        results = [function(value, *at) for value, at in zip(self.values, self.coordinates(), strict=True)]
+        return Fragment.of(self._thread, self.partition, results)
+
+    def _combine(self, name: str, other: Operand, *, reflected: bool) -> "Fragment":
+        alike = isinstance(other, Fragment) and self.element == other.element
+        if name == "mul" and alike and self.element.ptx in (f16, bf16):  # In pairs; sm_80 has no other way for bf16.
+            both, pair = zip(self.registers, self._spread(other).registers, strict=True), vector(self.element.ptx, 2)
+            products = (self.k.fma(a.view(pair), b.view(pair), -0.0).view(u32) for a, b in both)
+            return evolve(self, registers=tuple(products))
+        function = getattr(operator, name)
+        return self.map((lambda a, b: function(b, a)) if reflected else function, other)
+
+    __add__ = __radd__ = _arithmetic("add")
+    __mul__ = __rmul__ = _arithmetic("mul")
+    __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", reflected=True)
+    __truediv__, __rtruediv__ = _arithmetic("truediv"), _arithmetic("truediv", reflected=True)
+
+    def _updated(self, value: "Fragment") -> "Fragment":
+        if not isinstance(self.registers[0], Var):
+            return value
+        self.set(value)
+        return self
+
+    def __iadd__(self, other: Operand) -> "Fragment":
+        return self._updated(self + other)
+
+    def __isub__(self, other: Operand) -> "Fragment":
+        return self._updated(self - other)
+
+    def __imul__(self, other: Operand) -> "Fragment":
+        return self._updated(self * other)
+
+    def __itruediv__(self, other: Operand) -> "Fragment":
+        return self._updated(self / other)
+
+    def fold(self, op: Literal["add", "max", "min"], axis: int) -> "Fragment":
+        """Each thread's own part of `reduce`, which can finish it later."""
+        return Fragment.of(self._thread, *lanes.fold(self.k, self.partition, self.values, op, axis))
+
+    def reduce(self, op: Literal["add", "max", "min"], axis: int) -> "Fragment":
+        """To one row (axis 0) or one column (axis 1). Each is combined within a warp."""
+        folded = lanes.fold(self.k, self.partition, self.values, op, axis)
+        return Fragment.of(self._thread, *lanes.reduce(self.k, *folded, op, axis))
+
+    def widened(self, run: int) -> "Fragment":
+        """With lanes trading values until each holds `run` neighbours of a row, or as many as it can."""
+        fragment, step = self, 1
+        while step < run and self.bits <= 32:
+            if (0, step) not in fragment.partition.positions:
+                if not (trade := lanes.plan_trade(fragment.partition, step, run)):
+                    break
+                kept, given = (fragment.pick(half) for half in trade.halves)
+                kept, given = lanes.trade(self._thread, trade.lane_bit, kept, given)
+                if self.bits < 32:
+                    count = len(trade.halves[0])
+                    fields = [field for half in (kept, given) for field in fields_of(half, self.bits)[:count]]
+                    kept, given = gather(self.k, fields, self.bits), []
+                fragment = evolve(self, partition=trade.result, registers=(*kept, *given))
+            step *= 2
+        return fragment
+
+    def store(self, tile: Tile) -> None:
+        """Converted to the tile's element. To global memory it goes in vectors as wide as the lanes can gather."""
+        element = require_tile(tile, self.partition).element
+        tile._store(self.to(element))
+
+    def words(self, positions: Sequence[int]) -> list[Reg[u32]]:
+        """`pick`, as the words that memory holds."""
+        picked = self.pick(positions)
+        return [
+            w
+            for x in picked
+            for w in (self.k.unpack(x, u32) if self.bits == 64 else [x.view(u32) if x.type is not u32 else x])
+        ]
+
+    @classmethod
+    def from_runs(
+        cls,
+        thread: Thread,
+        partition: Partition,
+        element: Element,
+        runs: Sequence[tuple[Sequence[int], Sequence[Reg[Any]]]],
+    ) -> "Fragment":
+        """From the words that were loaded for each run of values."""
+        k, bits = thread.k, bits_in_tile(element)
+        placed: dict[int, Any] = {}
+        for positions, words in runs:
+            words = [word.view(u32) if word.type is not u32 or isinstance(word, Var) else word for word in words]
+            parts: Any = fields_of(words, bits) if bits < 32 else words
+            if bits == 64:
+                parts = [k.pack(words[i : i + 2]) for i in range(0, len(words), 2)]
+            placed.update(zip(positions, parts, strict=False))
+        ordered = [placed[position] for position in range(len(partition))]
+        registers = gather(k, ordered, bits) if bits < 32 else [part.view(element.ptx) for part in ordered]
+        return cls(thread, partition, element, tuple(registers))

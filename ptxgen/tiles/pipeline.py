@@ -1,0 +1,262 @@
+"""Rings of stages in shared memory that tiles stream through: by `cp.async`, or by TMA from a producer warp."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+from ptxgen.builder.builder import Builder
+from ptxgen.builder.pointers import Ptr
+from ptxgen.builder.values import Reg
+from ptxgen.errors import BuildError
+from ptxgen.isa.targets import WARP_SIZE
+from ptxgen.isa.types import u8, u32, u64
+from ptxgen.layout.nested import Index, ceil_div, is_static
+from ptxgen.tiles.copy import TiledCopy, tensor_copy
+from ptxgen.tiles.shared import SharedTile
+from ptxgen.tiles.shared_layout import SharedLayout
+from ptxgen.tiles.tensor import GlobalTensor
+
+Item = TypeVar("Item")
+
+WARPGROUP = 4 * WARP_SIZE
+_REGISTERS_PER_SM = 64 << 10
+
+
+class Feed(NamedTuple):
+    """For each tile of a stage, the strip that it is cut from; and the number of steps, from 1 up.
+
+    A strip with a number in `every` moves on only after that many steps.
+    """
+
+    strips: Sequence[GlobalTensor]
+    steps: Index
+    every: Sequence[int] | None = None
+
+
+def _arrange(layouts: Sequence[SharedLayout], extra: int) -> tuple[list[int], int]:
+    """Where each tile starts, and then the `extra` bytes; and the size of the whole."""
+    starts = [0]
+    for layout in layouts:
+        starts[-1] += -starts[-1] % layout.alignment
+        starts.append(starts[-1] + layout.nbytes)
+    starts[-1] += -starts[-1] % 16
+    return starts, starts[-1] + extra + -(starts[-1] + extra) % max(layout.alignment for layout in layouts)
+
+
+class Pipeline:
+    """Every thread both copies and reads, with one barrier for each step. The strips run along `axis`."""
+
+    _EXTRA_BYTES = 0
+
+    def __init__(
+        self, k: Builder, layouts: Sequence[SharedLayout], stages: int, threads: int, *, axis: int = 1
+    ) -> None:
+        if not layouts or not all(isinstance(layout, SharedLayout) for layout in layouts):
+            raise BuildError("A pipeline takes a list with a SharedLayout for each tile of a stage.")
+        if not is_static(stages) or stages < 2 or axis not in (0, 1):
+            raise BuildError(f"A pipeline has 2 or more stages, along axis 0 or 1; not {stages!r}, along {axis!r}.")
+        self._k, self._layouts, self._stages, self._threads, self._axis = k, layouts, stages, threads, axis
+        self._starts, self._size = _arrange(layouts, self._EXTRA_BYTES)
+        self._memory = k.shared(u8, stages * self._size, align=max(each.alignment for each in layouts), dynamic=True)
+        self._last = (self._memory + (stages - 1) * self._size).address
+        self._stage = k.var(self._memory, name="stage")
+        self._refill: Callable[[], None] | None = None
+
+    @classmethod
+    def stage_bytes(cls, layouts: Sequence[SharedLayout]) -> int:
+        return _arrange(layouts, cls._EXTRA_BYTES)[1]
+
+    @property
+    def tiles(self) -> list[SharedTile]:
+        """Those of the current step, until `advance`."""
+        return self._tiles(self._stage.get())
+
+    def _tiles(self, stage: Ptr[u8]) -> list[SharedTile]:
+        return [SharedTile(stage + at, each, each.shape) for each, at in zip(self._layouts, self._starts, strict=False)]
+
+    def _cuts(self, feed: Feed) -> list[tuple[GlobalTensor, SharedLayout, int]]:
+        if len(feed.strips) != len(self._layouts):
+            raise BuildError(f"A stage has {len(self._layouts)} tiles, and {len(feed.strips)} strips were given.")
+        cuts = list(zip(feed.strips, self._layouts, feed.every or [1] * len(self._layouts), strict=True))
+        for strip, layout, _ in cuts:
+            across = strip.shape[1 - self._axis]
+            if strip.element != layout.element or not is_static(across) or across != layout.shape[1 - self._axis]:
+                raise BuildError(f"{strip} is no strip of tiles of {layout.shape} in {layout.element}; see local_tile.")
+        return cuts
+
+    def _tile(self, strip: GlobalTensor, layout: SharedLayout, index: Index) -> GlobalTensor:
+        size = layout.shape[self._axis]
+        return strip.narrow(self._axis, index * size, size, multiple=size)
+
+    def _turn(self) -> Reg[Any]:
+        wraps = self._stage.address == self._last
+        self._stage.set(self._k.selp(self._memory, self._stage + self._size, wraps))
+        return wraps
+
+    def _require_running(self) -> Callable[[], None]:
+        if self._refill is None:
+            raise BuildError("A pipeline advances only within `with pipeline.run(...)`.")
+        return self._refill
+
+    def run(self, strips: Sequence[GlobalTensor], steps: Index) -> AbstractContextManager[None]:
+        """Within the block, `tiles` are the first step's, and `advance` is called for each of the others."""
+        return self.run_each(nullcontext, lambda _: Feed(strips, steps))
+
+    @contextmanager
+    def run_each(
+        self, items: Callable[[], AbstractContextManager[Item]], feed: Callable[[Item], Feed]
+    ) -> Iterator[Item]:
+        """`run` for each item of the device loop that `with items()` opens."""
+        k = self._k
+        with items() as item:
+            given, cuts = feed(item), []
+            for strip, layout, every in self._cuts(given):
+                copy = TiledCopy.row_major(layout.element, layout.shape, self._threads, strip.align).get_slice(k)
+                size = layout.shape[self._axis]
+                wanted = strip.narrow(self._axis, 0, ceil_div(given.steps, every) * size, multiple=size)
+                cuts.append((copy, wanted, layout, every))
+
+            def fill(stage: Ptr[u8], step: Index) -> None:
+                for (copy, strip, layout, every), tile in zip(cuts, self._tiles(stage), strict=True):
+                    copy.copy(self._tile(strip, layout, step // every), tile)
+                k.cp_async_commit_group()
+
+            def refill() -> None:
+                fill(self._stage.get(), ahead)
+                ahead.set(ahead + 1)
+
+            k.comment("Fill every stage, once no warp reads them any more, and wait for the first")
+            k.bar_sync()
+            for step in range(self._stages):
+                fill(self._memory + step * self._size, step)
+            self._stage.set(self._memory)
+            ahead, self._refill = k.var(u32, self._stages, name="step_to_copy"), refill
+            k.cp_async_wait_group(self._stages - 1)
+            k.bar_sync()
+            yield item
+            self._refill = None
+
+    def advance(self) -> None:
+        """Wait for the next step's tiles. This step's must be in registers by now, since their stage is refilled."""
+        refill = self._require_running()
+        self._k.cp_async_wait_group(self._stages - 2)
+        self._k.bar_sync()
+        refill()
+        self._turn()
+
+    def finish(self) -> None:
+        """Say that the last step's tiles have been read. It must be called once in each run."""
+        self._require_running()
+        self._refill = None
+        self._k.cp_async_wait_group(0)
+
+
+class TmaPipeline(Pipeline):
+    """The block has a warpgroup more than `threads`, of which one thread copies. It runs ahead into the next item.
+
+    Each stage has an mbarrier that says when it is full, and one that says when every warp is done with it. The kernel
+    must declare `min_blocks=blocks`, by which the producer gives its registers to the others.
+    """
+
+    _EXTRA_BYTES = 16
+
+    def __init__(
+        self, k: Builder, layouts: Sequence[SharedLayout], stages: int, threads: int, *, axis: int = 1, blocks: int = 1
+    ) -> None:
+        k.require("setmaxnreg.inc.sync.aligned.u32")
+        if threads % WARPGROUP:
+            raise BuildError(f"A TMA pipeline serves whole warpgroups of {WARPGROUP} threads, not {threads}.")
+        super().__init__(k, layouts, stages, threads, axis=axis)
+        self._blocks, self._phase, self._is_first_lane = blocks, k.var(u32, 0, name="phase"), k.laneid == 0
+        with k.if_(k.tid.x == 0):
+            for stage in range(stages):
+                k.mbarrier_init(self._barrier(self._memory + stage * self._size, 0), 1)
+                k.mbarrier_init(self._barrier(self._memory + stage * self._size, 1), threads // WARP_SIZE)
+            k.fence_proxy("async")
+        k.bar_sync()
+
+    def _barrier(self, stage: Ptr[u8], which: int) -> Ptr[u64]:
+        """0 is the one for full, and 1 for empty."""
+        return stage.view(u64, self._starts[-1]) + which
+
+    def _wait(self, which: int, phase: Reg[u32]) -> None:
+        k, barrier = self._k, self._barrier(self._stage, which)
+        with k.loop():
+            k.break_(when=k.mbarrier_try_wait_parity(barrier, phase))
+
+    def _turn(self) -> Reg[Any]:
+        wraps = super()._turn()
+        self._phase.set(self._k.selp(self._phase ^ 1, self._phase, wraps))
+        return wraps
+
+    def _register_counts(self) -> tuple[int, int] | None:
+        """The producer's and the others'; None if all have the most that there is."""
+        each = _REGISTERS_PER_SM // (self._blocks * (self._threads + WARPGROUP)) // 8 * 8
+        producer = 40 if self._threads > WARPGROUP else 24
+        return (producer, each + (each - producer) * WARPGROUP // self._threads // 8 * 8) if each < 248 else None
+
+    @contextmanager
+    def run_each(
+        self, items: Callable[[], AbstractContextManager[Item]], feed: Callable[[Item], Feed]
+    ) -> Iterator[Item]:
+        k, registers = self._k, self._register_counts()
+        if self._refill is not None or self._blocks == 0:
+            raise BuildError(
+                "A TMA pipeline runs once, since its producer then ends; give it all its items in run_each."
+            )
+        warp = k.shfl("idx", k.tid.x // WARP_SIZE, 0)  # By this ptxas knows that whole warps branch.
+        with k.if_(warp >= self._threads // WARP_SIZE):
+            k.comment("The producer")
+            if registers:
+                k.setmaxnreg_dec(registers[0])
+            k.ret(when=warp > self._threads // WARP_SIZE)
+            with k.if_(k.elect()[1]), items() as item:
+                self._produce(feed(item))
+            k.ret()
+        k.comment("The consumers")
+        if registers:
+            k.setmaxnreg_inc(registers[1])
+        self._blocks = 0
+        with items() as item:
+            self._refill = lambda: None
+            self._wait(0, self._phase)
+            yield item
+            self._refill = None
+
+    def _produce(self, feed: Feed) -> None:
+        k, cuts = self._k, self._cuts(feed)
+        with k.for_(feed.steps) as step:
+            self._wait(1, self._phase ^ 1)
+            full = self._barrier(self._stage, 0)
+            k.mbarrier_arrive_expect_tx(
+                full, sum(each.shape[0] * each.shape[1] * each.bits // 8 for each in self._layouts)
+            )
+            for (strip, layout, every), tile in zip(cuts, self.tiles, strict=True):
+                tensor_copy(k, self._tile(strip, layout, step // every), tile, full)
+            self._turn()
+
+    def hold(self) -> Ptr[u8]:
+        """Go on to the next stage without waiting for it or giving this one up. `release` takes the result."""
+        held = self._stage.get()
+        self._turn()
+        return held
+
+    def wait(self) -> None:
+        self._wait(0, self._phase)
+
+    def release(self, held: Ptr[u8], when: Reg[Any] | None = None) -> None:
+        self._k.bar_warp_sync()
+        when = self._is_first_lane if when is None else when & self._is_first_lane
+        with self._k.if_(when):
+            self._k.mbarrier_arrive(self._barrier(held, 1))
+
+    def advance(self) -> None:
+        self._require_running()
+        self.release(self._stage)
+        self._turn()
+        self.wait()
+
+    def finish(self) -> None:
+        self._require_running()
+        self._refill = None
+        self.release(self.hold())

@@ -1,0 +1,61 @@
+"""A thread's place among those that share some tiles."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ptxgen.builder.builder import Builder
+from ptxgen.builder.values import Reg
+from ptxgen.errors import BuildError
+from ptxgen.isa.types import u32
+from ptxgen.layout.layout import fit
+from ptxgen.layout.nested import Index
+from ptxgen.layout.swizzle import NO_SWIZZLE, Swizzle
+from ptxgen.tiles.partition import Partition, Table
+
+_Value = TypeVar("_Value")
+
+
+class Thread:
+    """Offsets are worked out on the host for all `count` threads, and then as arithmetic on `index`.
+
+    That arithmetic is emitted where this was made, ahead of any loop. Offsets that differ by one constant in every
+    thread share a register, whatever swizzle is in the way, and the constant goes into the instruction.
+    """
+
+    __slots__ = ("_known", "_place", "count", "index", "k")
+
+    def __init__(self, k: Builder, count: int, index: Reg[u32] | None = None) -> None:
+        if not isinstance(k, Builder) or not (index is None or (isinstance(index, Reg) and index.type is u32)):
+            raise BuildError("get_slice takes the builder, and the thread's number as a u32 if that is not k.tid.x.")
+        self.k, self.count, self.index = k, count, k.tid.x if index is None else index.get()
+        self._place = k._emitter.bookmark()
+        self._known: dict[object, Any] = {}
+
+    def once(self, key: object, compute: Callable[[], _Value]) -> _Value:
+        if key not in self._known:
+            with self.k._emitter.back_at(self._place):
+                self._known[key] = compute()
+        return self._known[key]
+
+    def offset(self, plain: Table, swizzle: Swizzle = NO_SWIZZLE) -> tuple[Index, int] | None:
+        """`swizzle(plain[index])` as a register and a constant; None if no layout gives `plain`."""
+        plain = np.resize(plain, self.count)
+        final, start = swizzle(plain), int(plain[0])
+        key = (final - final[0]).tobytes()
+        if key not in self._known:
+            layout = fit((plain - start).tolist())
+            if layout is None or any(stride < 0 for _, stride in layout.leaves):
+                return None
+            start %= swizzle.period
+            self.once(key, lambda: (swizzle(layout(self.index) + start), swizzle(start)))
+        register, included = self._known[key]
+        return register, int(final[0]) - included
+
+    def corner(self, partition: Partition) -> tuple[Index, Index]:
+        """`partition.threads[index]`"""
+        row, column = (self.offset(partition.threads[:, axis]) for axis in (0, 1))
+        if row is None or column is None:
+            raise BuildError(f"No layout gives the order of the threads in {partition}.")
+        return row[0] + row[1], column[0] + column[1]
