@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ptxgen.cli.resolve import AsJson, DeviceName, Params, build, catalogue, say, sizes
+from ptxgen.cli.resolve import AsJson, DeviceName, Params, asked_for, build, catalogue, say, sizes
 from ptxgen.errors import InputError, NoGpuError
 from ptxgen.ir.program import Argument, Manifest
 
 if TYPE_CHECKING:
-    from ptxgen.diagnostics.workloads import Launch, Peer
+    from ptxgen.diagnostics.workloads.base import Launch, Peer
     from ptxgen.runtime.cuda import Gpu
 
 
@@ -29,18 +29,17 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time a kernel on a GPU with events, warm-up and a cold L2 cache, beside torch where it has the operation."""
-    import numpy as np
-
-    from ptxgen.diagnostics.timing import time_on
+    from ptxgen.diagnostics.trial import on_device
+    from ptxgen.runtime.timing import time_on
 
     gpu = _gpu(device)
     program = build(kernel, gpu.target, params)
     manifest = program.manifest
     assert manifest
-    launch, size = _launch(kernel, manifest, shape, grid, arguments or [])
+    launch, size = _launch(gpu, kernel, manifest, params, shape, grid, arguments or [])
     if launch.params:
         program = catalogue()[kernel].build(gpu.target, **{**manifest.params, **launch.params})
-    values = [gpu.array(value) if isinstance(value, np.ndarray) else value for value in launch.arguments]
+    values = on_device(gpu, launch.arguments)
     times = {manifest.entry: time_on(gpu, gpu.load(program).prepare(*values, grid=launch.grid), runs)}
     if peer := _peer(launch, values):
         times[f"torch {peer[0]}"] = time_on(gpu, peer[1], runs)
@@ -73,9 +72,11 @@ def _gpu(name: str | None) -> "Gpu":
 
 
 def _launch(
-    kernel: str, manifest: Manifest, shape: str | None, grid: str | None, texts: list[str]
+    gpu: "Gpu", kernel: str, manifest: Manifest, params: Params, shape: str | None, grid: str | None, texts: list[str]
 ) -> "tuple[Launch, list[int]]":
-    from ptxgen.diagnostics.workloads import WORKLOADS, Launch
+    from ptxgen.diagnostics.workloads import WORKLOADS
+    from ptxgen.diagnostics.workloads.base import Launch
+    from ptxgen.ops.product import chip_of
 
     if kernel in WORKLOADS and not (grid or texts):
         usual = WORKLOADS[kernel].to_time
@@ -85,7 +86,7 @@ def _launch(
                 f"The shape of {kernel} is {len(usual)} sizes from 1 up, such as {','.join(map(str, usual))}."
             )
         try:
-            return WORKLOADS[kernel].make(manifest.params, *size), size
+            return WORKLOADS[kernel].make(chip_of(gpu), asked_for(catalogue()[kernel], manifest, params), *size), size
         except (MemoryError, OverflowError):
             raise InputError(f"A shape of {size} does not fit in memory; choose a smaller one.") from None
     if shape or not grid or len(texts) != len(manifest.arguments) or 0 in (blocks := sizes("--grid", grid)):

@@ -3,18 +3,17 @@
 import json
 from typing import Any
 
-from ptxgen.cli.resolve import AsJson, build_catalogue, catalogue
+from ptxgen.cli.resolve import AsJson, catalogue
 from ptxgen.isa.targets import TARGETS
 
 
 def list_kernels(as_json: AsJson = False) -> None:
     """List the library's kernels, with their targets and parameters."""
-    available = {target.name: build_catalogue(target)[0] for target in TARGETS}
     rows: list[dict[str, Any]] = [
         {
             "name": name,
             "summary": kernel.summary,
-            "targets": [target for target, programs in available.items() if name in programs],
+            "targets": [target.name for target in TARGETS if kernel._exists_on(target)],
             "params": kernel.defaults,
         }
         for name, kernel in catalogue().items()

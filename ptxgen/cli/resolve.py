@@ -13,7 +13,7 @@ import typer
 from ptxgen.builder.kernel import Kernel
 from ptxgen.builder.origin import authors_traceback
 from ptxgen.errors import InputError, PtxgenError, TargetError, unknown
-from ptxgen.ir.program import Program
+from ptxgen.ir.program import Manifest, ParamValue, Program
 from ptxgen.isa.targets import Target
 
 Params = Annotated[
@@ -65,6 +65,12 @@ def build(name: str, target: Target, settings: list[str] | None) -> Program:
         return catalogue()[name]._build_from_text(target, texts)
     with _users_code():
         return _kernel_in(Path(file), function)._build_from_text(target, texts)
+
+
+def asked_for(kernel: Kernel, manifest: Manifest, settings: list[str] | None) -> dict[str, ParamValue | None]:
+    """The parameters of a build, less the choices that the kernel made itself."""
+    names = (setting.partition("=")[0].strip() for setting in settings or [])
+    return {**kernel.defaults, **{name: manifest.params[name] for name in names}}
 
 
 def _kernel_in(path: Path, name: str) -> Kernel:

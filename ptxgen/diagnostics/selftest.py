@@ -15,6 +15,7 @@ from ptxgen.isa.targets import Target
 from ptxgen.kernels import CATALOGUE
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.simulator import Simulator
+from ptxgen.toolchain.chips import nearest_chip
 
 
 class Outcome(NamedTuple):
@@ -25,8 +26,9 @@ class Outcome(NamedTuple):
 
 
 def _library_trial(kernel: Kernel, target: Target) -> Trial:
-    workload = WORKLOADS[kernel.name]
-    launch = workload.make(kernel.defaults, *workload.to_try)
+    workload, manifest = WORKLOADS[kernel.name], kernel.build(target).manifest
+    assert manifest
+    launch = workload.make(nearest_chip(target), manifest.params, *workload.to_try)
     return Trial(
         kernel.build(target, **launch.params), launch.arguments, launch.reference(), launch.grid, launch.tolerance
     )

@@ -1,7 +1,7 @@
 """One launch of the self-test, with what the host expects of it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from attrs import field, frozen
@@ -9,11 +9,25 @@ from numpy.typing import NDArray
 
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import Dims
+from ptxgen.kernels.gemm.launch import Boxes
+from ptxgen.ops.product import encode_map
 from ptxgen.runtime.compare import Expectation
 from ptxgen.runtime.device import Device
 
 Results = Mapping[int, NDArray[Any]]
 """By the position of their arguments."""
+
+
+class MapOf(NamedTuple):
+    """As an argument, a tensor map of the one at `position`."""
+
+    position: int
+    boxes: Boxes
+
+
+def on_device(device: Device, arguments: Sequence[object]) -> list[Any]:
+    values = [device.array(x) if isinstance(x, np.ndarray) else x for x in arguments]
+    return [encode_map(device, values[x.position], x.boxes) if isinstance(x, MapOf) else x for x in values]
 
 
 @frozen(eq=False)
@@ -29,7 +43,7 @@ class Trial:
     plain: Callable[[NDArray[Any]], NDArray[Any]] = field(default=lambda values: values)
 
     def run(self, device: Device) -> Results:
-        values: list[Any] = [device.array(x) if isinstance(x, np.ndarray) else x for x in self.arguments]
+        values = on_device(device, self.arguments)
         device.load(self.program).launch(*values, grid=self.grid)
         return {position: values[position].numpy() for position in self.expected}
 

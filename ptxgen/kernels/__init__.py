@@ -1,15 +1,34 @@
 """The kernel library. `docs/kernels.md` gives each kernel's arguments and grid."""
 
+from ptxgen.builder.kernel import Kernel
 from ptxgen.kernels.cast.dequantize import dequantizer, relayout_scales
 from ptxgen.kernels.cast.quantize import absmax, quantizer
-from ptxgen.kernels.gemm import gemm_nvfp4
+from ptxgen.kernels.gemm.kernel import (
+    gemm_bf16,
+    gemm_f16,
+    gemm_fp8,
+    gemm_int8,
+    gemm_mxfp4,
+    gemm_mxfp8,
+    gemm_nvfp4,
+    gemm_w4a16,
+    gemv_nvfp4,
+)
 
 __all__ = [
     "CATALOGUE",
     "absmax",
     "dequantize",
     "dequantize_nvfp4",
+    "gemm_bf16",
+    "gemm_f16",
+    "gemm_fp8",
+    "gemm_int8",
+    "gemm_mxfp4",
+    "gemm_mxfp8",
     "gemm_nvfp4",
+    "gemm_w4a16",
+    "gemv_nvfp4",
     "per_token_cast",
     "quantize",
     "quantize_nvfp4",
@@ -26,16 +45,4 @@ per_token_cast = quantizer(
 dequantize = dequantizer("dequantize", "Restore the values of any scheme to floats.", "mxfp8")
 dequantize_nvfp4 = dequantizer("dequantize_nvfp4", "Restore NVFP4, with interleaved scales, to floats.", "nvfp4")
 
-CATALOGUE = {
-    kernel.name: kernel
-    for kernel in (
-        absmax,
-        dequantize,
-        dequantize_nvfp4,
-        gemm_nvfp4,
-        per_token_cast,
-        quantize,
-        quantize_nvfp4,
-        relayout_scales,
-    )
-}
+CATALOGUE: dict[str, Kernel] = {name: globals()[name] for name in __all__ if name != "CATALOGUE"}

@@ -74,7 +74,7 @@ class _Input(NamedTuple):
         x = x if device is None else x.to(device)
         if Source.can_be(x.scheme) and (x.scheme.granularity[1] or 2) % 2 == 0 and x.shape[-1] % 2 == 0:
             return cls(x, x.device, x._home, x.shape, x._scheme, x._dtype)
-        return cls(_restore(x, "f32"), x.device, x._home, x.shape, "f32", x._dtype)
+        return cls(restore(x, "f32"), x.device, x._home, x.shape, "f32", x._dtype)
 
     def pointers(self) -> tuple[Any, ...]:
         """The values, their scales and their tensor's scale."""
@@ -97,7 +97,7 @@ def largest_magnitude(x: Any, device: Device | str | None) -> float:
 
 
 def run_quantize(x: Any, scheme: Scheme, options: Options, device: Device | str | None) -> QuantizedTensor:
-    given, (global_scale, absmax, key) = _Input.of(x, device), _checked(scheme, options)
+    given, (global_scale, absmax, key) = _Input.of(x, device), checked(scheme, options)
     device, home, shape = given.device, given.home, given.shape
     wanted, plan = known_buffers(scheme, shape), _plan_quantize(scheme, given.kind, shape)
     calibrated = (global_scale if scheme.two_level else absmax) is not None
@@ -137,7 +137,7 @@ def _number(name: str, given: Any, least: float) -> int | None:
     return None if given is None else _bits(abs(float(number)))
 
 
-def _checked(scheme: Scheme, options: Options) -> Options:
+def checked(scheme: Scheme, options: Options) -> Options:
     """With the numbers as their bits, and the seed mixed into a key."""
     global_scale, absmax, seed = options
     if global_scale is not None and (
@@ -166,10 +166,10 @@ def dequantize(q: QuantizedTensor, *, out_dtype: Any = "float32", device: Device
 
 
 def run_dequantize(q: QuantizedTensor, out_dtype: Any) -> Any:
-    return q._home.give(_restore(q, float_name(out_dtype, "out_dtype")))
+    return q._home.give(restore(q, float_name(out_dtype, "out_dtype")))
 
 
-def _restore(q: QuantizedTensor, dtype: str) -> Any:
+def restore(q: QuantizedTensor, dtype: str) -> Any:
     plan = _plan_dequantize(q.scheme, dtype, q.shape)
     cast, out = loaded(q.device, kernels.dequantize, **plan.params), q._home.empty(q.device, q.shape, as_dtype(dtype))
     cast.launch(out, *[*q._buffers, 0][:3], plan.rows, plan.columns, grid=plan.grid)

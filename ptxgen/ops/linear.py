@@ -1,84 +1,177 @@
 """Matrix products."""
 
 import math
-from functools import lru_cache
+import numbers
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ptxgen.errors import InputError
-from ptxgen.formats.dtypes import as_dtype, float_name
-from ptxgen.formats.schemes import SCHEMES
-from ptxgen.kernels.gemm import TILE_M, gemm_nvfp4
-from ptxgen.kernels.gemm_tiling import MMA_K
-from ptxgen.layout.scales import ceil_div
-from ptxgen.ops.homes import IN_TORCH, is_traced
-from ptxgen.ops.loading import loaded
-from ptxgen.ops.tensor import QuantizedTensor, require_quantized
+from ptxgen.errors import InputError, unknown
+from ptxgen.formats.dtypes import float_name
+from ptxgen.formats.schemes import Scheme, get_scheme
+from ptxgen.kernels.activations import ACTIVATIONS, Activation
+from ptxgen.kernels.gemm.arguments import operand_names
+from ptxgen.kernels.gemm.kinds import kind_of
+from ptxgen.kernels.gemm.launch import Problem
+from ptxgen.kernels.gemm.options import Options
+from ptxgen.ops import product
+from ptxgen.ops.homes import IN_TORCH, OnDevice, describe, is_traced, locate, on_stream_of
+from ptxgen.ops.operands import Route, buffers_for, routes
+from ptxgen.ops.results import Result
+from ptxgen.ops.tensor import QuantizedTensor
+from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
-from ptxgen.runtime.function import Function
 
-_NVFP4 = SCHEMES["nvfp4"].text
-_WIDE = {"tile_n": 256, "stages": 3}
-_NARROW = {"tile_n": 128, "stages": 2}  # Two such blocks share an SM.
+_KEPT_PLANS = 4096
 
 
-def matmul(x: QuantizedTensor, w: QuantizedTensor, *, out_dtype: Any = None, device: Device | str | None = None) -> Any:
-    """`x @ w.T`, as a linear layer: `[..., K]` by `[N, K]` gives `[..., N]`, summed in f32.
+class Epilogue(NamedTuple):
+    """`up` is a second w, whose product multiplies the activated one."""
 
-    By default it runs on x's device, and the result has the dtype that x had before it was quantised.
+    bias: Any = None
+    activation: str = "none"
+    residual: Any = None
+    alpha: float = 1.0
+    out_dtype: Any = None
+    out_scheme: Any = None
+    global_scale: Any = None
+    up: Any = None
+
+
+def matmul(
+    x: Any,
+    w: Any,
+    *,
+    bias: Any = None,
+    activation: Activation = "none",
+    residual: Any = None,
+    alpha: float = 1.0,
+    out_dtype: Any = None,
+    out_scheme: Scheme | str | None = None,
+    global_scale: float | None = None,
+    tune: bool = False,
+    device: Device | str | None = None,
+) -> Any:
+    """`activation(alpha * x @ w.T + bias) + residual`, as a linear layer: `[..., K]` by `[N, K]` gives `[..., N]`.
+
+    Each operand is a quantised tensor, or an array of bf16 or f16. A `w` of `[..., N, K]` has a matrix for each of x's.
+    It runs on x's device, and sums in f32. The result has the dtype that x has or had, or is quantised to `out_scheme`
+    with `global_scale` as for `quantize`. With `tune`, a GPU times the best kernels and keeps the fastest for good.
     """
-    if type(x) is not QuantizedTensor or type(w) is not QuantizedTensor:
-        require_quantized(x, "x")
-        require_quantized(w, "w")
-    if x._home is IN_TORCH and w._home is IN_TORCH and is_traced(x._buffers[0]):
+    epilogue = Epilogue(bias, activation, residual, alpha, out_dtype, out_scheme, global_scale)
+    if (x._home is IN_TORCH and is_traced(x._buffers[0])) if type(x) is QuantizedTensor else is_traced(x):
         from ptxgen.ops import torch_ops
 
-        return torch_ops.trace_matmul(x, w, out_dtype, device)
-    return run_matmul(x if device is None else x.to(device), w, out_dtype)
+        return torch_ops.trace_matmul(x, w, epilogue, tune, device)
+    return run_matmul(x, w, epilogue, tune, device)
 
 
 def product_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
-    if len(w) != 2 or w[1] != x[-1]:
-        raise InputError(f"matmul computes x @ w.T, so for x of {x} w must be (N, {x[-1]}), not {w}.")
-    if w[1] % MMA_K:
-        raise InputError(f"K must be a multiple of {MMA_K}, not {w[1]}; pad x and w with zeros before quantising.")
-    return *x[:-1], w[0]
+    if not x or len(w) < 2 or w[-1] != x[-1] or (len(w) > 2 and w[:-2] != x[:-2]):
+        depth = x[-1] if x else "K"
+        batched = f" or {(*x[:-2], 'N', depth)}".replace("'", "") * (len(x) > 2)
+        raise InputError(f"matmul computes x @ w.T, so for x of {x} w must be (N, {depth}){batched}, not {w}.")
+    return *x[:-1], w[-2]
 
 
-class _Plan(NamedTuple):
-    gemm: Function
+class _Form(NamedTuple):
+    """What a plan depends on of an argument. `kind` is a float type or a scheme."""
+
+    kind: str
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    sizes: tuple[int, int, int]
-    grid: int
 
 
-@lru_cache(maxsize=4096)
-def _plan(device: Device, x: tuple[int, ...], w: tuple[int, int], out_dtype: Any) -> _Plan:
-    dtype, shape, m, (n, depth) = float_name(out_dtype, "out_dtype"), product_shape(x, w), math.prod(x[:-1]), w
-    tile = _NARROW if n <= _NARROW["tile_n"] else _WIDE
-    grid = ceil_div(m, TILE_M) * ceil_div(n, tile["tile_n"])
-    return _Plan(loaded(device, gemm_nvfp4, out_dtype=dtype, **tile), shape, as_dtype(dtype), (m, n, depth), grid)
+def _placed(value: Any, name: str, device: Device | str | None) -> tuple[Any, _Form, Device, OnDevice]:
+    if type(value) is QuantizedTensor:
+        value = value if device is None or value._device is device else value.to(device)
+        return value, _Form(value._scheme, value.shape), value.device, value._home
+    value, device, home = locate(value, device)
+    shape, dtype = describe(value)
+    return value, _Form(float_name(dtype, name), shape), device, home
 
 
-def _operand(q: QuantizedTensor, name: str) -> QuantizedTensor:
-    if q.scheme.but(recipe="", layout="plain") != SCHEMES["nvfp4"].but(layout="plain"):
-        raise InputError(f'matmul takes NVFP4, and {name} is {q.scheme}; use ops.quantize({name}, "nvfp4").')
-    return q.with_layout("interleaved")
+class _Plan:
+    """`is_direct` says that the kernel reads both operands' buffers as they are."""
+
+    def __init__(self, device: Device, x: _Form, w: _Form, extras: tuple[Any, ...], activation: str, result: Result):
+        (bias, residual, up), shape = extras, result.shape
+        for name, form, wanted in [("bias", bias, shape[-1:]), ("residual", residual, shape), ("up", up, w.shape)]:
+            if form and form.shape != wanted:
+                raise InputError(f"For a product of {shape}, {name} must be {wanted}, not {form.shape}.")
+            if form and name != "up":
+                float_name(form.kind, name)
+        if up and up.kind != w.kind:
+            raise InputError("The gate and the up weights must be of one type, or in one scheme.")
+        if activation not in ACTIVATIONS:
+            raise unknown("activation", activation, ACTIVATIONS)
+        batches, rows = (math.prod(w.shape[:-2]), x.shape[-2]) if len(w.shape) > 2 else (1, math.prod(x.shape[:-1]))
+        self.problem = Problem(rows, w.shape[-2], w.shape[-1], batches).checked()
+        self.routes = routes(x.kind, w.kind, device.target, self.problem)
+        self.is_direct = all(
+            route == Route(form.kind) and form.shape[-1] * kind_of(route.kind).bits % 128 == 0
+            for route, form in zip(self.routes, (x, w), strict=True)
+        )
+        self.options = Options(
+            a=self.routes[0].kind,
+            b=self.routes[1].kind,
+            out_dtype=result.stored,
+            align=math.gcd(8, shape[-1]),  # type: ignore[arg-type]
+            bias=bias.kind if bias else "none",
+            activation=activation,  # type: ignore[arg-type]
+            gated=bool(up),
+            residual=residual.kind if residual else "none",
+        )
+        self.result, self.is_tuned = result, False
+        self.product = None if 0 in shape else product.product_for(device, self.options, self.problem)
 
 
-def run_matmul(x: QuantizedTensor, w: QuantizedTensor, out_dtype: Any) -> Any:
-    device = x.device
-    if w._device is not device:
-        w = w.to(device)
-    if x._scheme != _NVFP4 or w._scheme != _NVFP4:
-        x, w = _operand(x, "x"), _operand(w, "w")
-    name = (
-        x._dtype if out_dtype is None else out_dtype if type(out_dtype) is str else float_name(out_dtype, "out_dtype")
+_PLANS: dict[object, _Plan] = {}
+
+
+def run_matmul(x: Any, w: Any, epilogue: Epilogue, tune: bool, device: Device | str | None) -> Any:
+    bias, activation, residual, alpha, out_dtype, out_scheme, global_scale, up = epilogue
+    x, x_form, device, home = _placed(x, "x", device)
+    w, w_form, _, w_home = _placed(w, "w", device)
+    home, extras = w_home if w_home.is_torch and not home.is_torch else home, {}
+    if not (bias is residual is up is None):
+        named = {"bias": bias, "residual": residual, "up": up}
+        extras = {name: _placed(value, name, device) for name, value in named.items() if value is not None}
+    if type(alpha) is not float and not isinstance(alpha, numbers.Real):
+        raise InputError(f"alpha is a number, not {alpha!r}.")
+    if out_dtype is None:
+        out_dtype = x._dtype if type(x) is QuantizedTensor else x_form.kind
+    forms = tuple(extras[name][1] if name in extras else None for name in named) if extras else (None, None, None)
+    wanted = (
+        float_name(out_dtype, "out_dtype") if type(out_dtype) is not str else out_dtype,
+        out_scheme and get_scheme(out_scheme),
     )
-    gemm, shape, dtype, sizes, grid = _plan(device, x.shape, w.shape, name)
-    home = w._home if w._home.is_torch and not x._home.is_torch else x._home
-    out = home.empty(device, shape, dtype)
-    gemm.launch(out, *x._buffers, *w._buffers, *sizes, grid=grid)
-    return home.give(out)
+    if (
+        plan := _PLANS.get(key := (device, x_form, w_form, forms, str(activation), wanted, global_scale is None))
+    ) is None:
+        result = Result.of(product_shape(x_form.shape, w_form.shape), *wanted, global_scale)
+        if len(_PLANS) >= _KEPT_PLANS:
+            _PLANS.clear()
+        plan = _PLANS[key] = _Plan(device, x_form, w_form, forms, activation, result)
+
+    def run() -> Any:
+        given = plan.result.buffers(device, home, global_scale)
+        if plan.product:
+            arguments = {"alpha": alpha, **given}
+            operands = [("a", x, x_form, home), ("b", w, w_form, w_home)]
+            for name, (value, form, _, its_home) in extras.items():
+                if name == "up":
+                    operands.append((name, value, form, its_home))
+                else:
+                    arguments[name] = its_home.take(device, value)
+            for name, value, form, its_home in operands:
+                direct = plan.is_direct and type(value) is QuantizedTensor
+                route = plan.routes[name != "a"]
+                buffers = value._buffers if direct else buffers_for(value, route, form.shape, device, its_home)
+                arguments.update(zip(operand_names(name), buffers, strict=False))
+            if tune and not plan.is_tuned and isinstance(device, Gpu):
+                plan.product, plan.is_tuned = product.tune(device, plan.options, plan.problem, arguments, home), True
+            plan.product.launch(arguments | plan.product.workspace(home))
+        return plan.result.finish(given, device, home, global_scale)
+
+    if type(x) is QuantizedTensor:
+        return run()
+    with on_stream_of(x, device):
+        return run()

@@ -11,7 +11,7 @@ from ptxgen.formats.names import FloatName
 from ptxgen.formats.schemes import Scheme, get_scheme
 from ptxgen.kernels.cast.dequantize import RELAYOUT_THREADS, relayout_scales
 from ptxgen.kernels.cast.plan import scale_matrix
-from ptxgen.layout.scales import ceil_div
+from ptxgen.layout.nested import ceil_div
 from ptxgen.ops.buffers import buffers_of, has_padding, value_shape
 from ptxgen.ops.homes import IN_TORCH, OnDevice, OnHost, describe, locate
 from ptxgen.ops.loading import loaded

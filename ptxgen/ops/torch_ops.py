@@ -6,11 +6,11 @@ import torch
 
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import float_name
-from ptxgen.formats.schemes import get_scheme
+from ptxgen.formats.schemes import Scheme, get_scheme
 from ptxgen.ops.buffers import buffers_of, value_shape
 from ptxgen.ops.cast import Options, run_dequantize, run_quantize
 from ptxgen.ops.homes import IN_TORCH, locate
-from ptxgen.ops.linear import product_shape, run_matmul
+from ptxgen.ops.linear import Epilogue, product_shape, run_matmul
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.runtime.device import Device
 
@@ -67,13 +67,39 @@ def _fake_dequantize(q: list[Any], scheme: str, out_dtype: Any, *_: Any, **__: A
     return q[0].new_empty(_checked_shape(scheme, q), dtype=_dtype(out_dtype))
 
 
-def _matmul(x: list[Any], x_scheme: str, w: list[Any], w_scheme: str, out_dtype: Any, on: str | None = None) -> Any:
-    return run_matmul(_tensor(x_scheme, x, on), _tensor(w_scheme, w, on), out_dtype)
+def _operand(scheme: str, buffers: list[Any], on: str | None) -> Any:
+    """An array of floats has no scheme."""
+    return _tensor(scheme, buffers, on) if scheme else buffers[0]
 
 
-def _fake_matmul(x: list[Any], x_scheme: str, w: list[Any], w_scheme: str, out_dtype: Any, *_: Any, **__: Any) -> Any:
-    shape = product_shape(_checked_shape(x_scheme, x), _checked_shape(w_scheme, w))
-    return x[0].new_empty(shape, dtype=_dtype(out_dtype))
+def _matmul(
+    x: list[Any],
+    x_scheme: str,
+    w: list[Any],
+    w_scheme: str,
+    out_dtype: Any,
+    bias: Any = None,
+    activation: str = "none",
+    residual: Any = None,
+    alpha: float = 1.0,
+    out_scheme: str | None = None,
+    global_scale: float | None = None,
+    up: list[Any] | None = None,
+    tune: bool = False,
+    on: str | None = None,
+) -> list[Any]:
+    second = _operand(w_scheme, up, on) if up else None
+    epilogue = Epilogue(bias, activation, residual, alpha, out_dtype, out_scheme, global_scale, second)
+    result = run_matmul(_operand(x_scheme, x, on), _operand(w_scheme, w, on), epilogue, tune, on)
+    return [result._home.give(buffer) for buffer in result._buffers] if out_scheme else [result]
+
+
+def _fake_matmul(
+    x: list[Any], x_scheme: str, w: list[Any], w_scheme: str, out_dtype: Any, *rest: Any, **named: Any
+) -> list[Any]:
+    shapes = (_checked_shape(text, q) if text else tuple(q[0].shape) for text, q in [(x_scheme, x), (w_scheme, w)])
+    shape, scheme = product_shape(*shapes), rest[4] if len(rest) > 4 else named.get("out_scheme")
+    return _empty_buffers(x[0], scheme, shape) if scheme else [x[0].new_empty(shape, dtype=_dtype(out_dtype))]
 
 
 def _register(start: str, result: str, real: Any, fake: Any) -> None:
@@ -88,7 +114,12 @@ _register(f"quantize(Tensor x, {_TO}", "Tensor[]", _quantize, _fake_quantize)
 _register(f"requantize(Tensor[] x, str x_scheme, {_TO}", "Tensor[]", _requantize, _fake_requantize)
 _register("dequantize(Tensor[] q, str scheme, ScalarType out_dtype", "Tensor", _dequantize, _fake_dequantize)
 _register(
-    "matmul(Tensor[] x, str x_scheme, Tensor[] w, str w_scheme, ScalarType out_dtype", "Tensor", _matmul, _fake_matmul
+    "matmul(Tensor[] x, str x_scheme, Tensor[] w, str w_scheme, ScalarType out_dtype, Tensor? bias=None, "
+    'str activation="none", Tensor? residual=None, float alpha=1.0, str? out_scheme=None, float? global_scale=None, '
+    "Tensor[] up=[], bool tune=False",
+    "Tensor[]",
+    _matmul,
+    _fake_matmul,
 )
 
 
@@ -116,6 +147,20 @@ def trace_dequantize(q: QuantizedTensor, out_dtype: Any, device: Device | str | 
     return torch.ops.ptxgen.dequantize(list(q._buffers), q._scheme, _dtype(out_dtype), _name(device, q._device))
 
 
-def trace_matmul(x: QuantizedTensor, w: QuantizedTensor, out_dtype: Any, device: Device | str | None) -> Any:
-    dtype, on = _dtype(x._dtype if out_dtype is None else out_dtype), _name(device, x._device)
-    return torch.ops.ptxgen.matmul(list(x._buffers), x._scheme, list(w._buffers), w._scheme, dtype, on)
+def _parts(operand: Any) -> tuple[list[Any], str]:
+    return (
+        (list(operand._buffers), operand._scheme) if isinstance(operand, QuantizedTensor) else ([operand.detach()], "")
+    )
+
+
+def trace_matmul(x: Any, w: Any, epilogue: Epilogue, tune: bool, device: Device | str | None) -> Any:
+    bias, activation, residual, alpha, out_dtype, scheme, global_scale, up = epilogue
+    own_dtype, own_device = (x._dtype, x._device) if isinstance(x, QuantizedTensor) else (x.dtype, None)
+    dtype, on = _dtype(own_dtype if out_dtype is None else out_dtype), _name(device, own_device)
+    scheme, second = scheme.text if isinstance(scheme, Scheme) else scheme, [] if up is None else _parts(up)[0]
+    buffers = torch.ops.ptxgen.matmul(
+        *_parts(x), *_parts(w), dtype, bias, activation, residual, alpha, scheme, global_scale, second, tune, on
+    )
+    if scheme is None:
+        return buffers[0]
+    return QuantizedTensor(scheme, (*x.shape[:-1], w.shape[-2]), _NAMES[dtype], tuple(buffers), IN_TORCH, on)

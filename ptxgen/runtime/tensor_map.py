@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ptxgen.driver.declarations import Constant
 from ptxgen.errors import InputError, unknown
-from ptxgen.formats.dtypes import PACKED_FP4, dtype_title
+from ptxgen.formats.dtypes import PACKED_FP4, as_dtype, dtype_title
 from ptxgen.isa.needs import HOPPER, since
 from ptxgen.runtime.backend import Tiling
 from ptxgen.runtime.foreign import View
@@ -65,11 +65,23 @@ def _element(view: View, padded: bool) -> int:
 
 
 def encode(
-    device: "Device", array: object, box: object, swizzle: int, steps: object, fill: str, promotion: int, padded: bool
+    device: "Device",
+    array: object,
+    box: object,
+    swizzle: int,
+    steps: object = None,
+    fill: str = "zero",
+    promotion: int = 0,
+    padded: bool = False,
+    read_as: tuple[str, tuple[int, ...]] | None = None,
 ) -> EncodedMap:
+    """`read_as` is a dtype and a shape to give the bytes of a contiguous array."""
     HOPPER.require("A tensor map", device.target)
     loan = Loan(device, None, [array])
     view = loan.look(array, "The array of a tensor map")
+    if read_as:
+        whole, view = view, view._replace(dtype=as_dtype(read_as[0]), shape=read_as[1], strides=None)
+        _require(whole.contiguous and view.nbytes <= whole.nbytes, f"the array must hold {view.nbytes} bytes in a row")
     rank, packed, alignment = len(view.shape), view.dtype == PACKED_FP4, 32 if padded else 16
     if packed:
         since("8.6", 100).require("A tensor map of e2m1x2", device.target)

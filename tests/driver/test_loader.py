@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.nvfp4 import assert_is_product, varied
+from support.products import assert_is_product, varied
 from support.running import module, run
 from support.samples import ByDlpack, add, load, with_the_stand_in
 

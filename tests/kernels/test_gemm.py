@@ -3,7 +3,7 @@ import re
 import bench_gemm
 import numpy as np
 import pytest
-from support.nvfp4 import assert_is_product, varied
+from support.products import assert_is_product, varied
 
 from ptxgen import Simulator, ops
 from ptxgen.errors import TargetError

@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.nvfp4 import assert_is_product, varied
+from support.products import assert_is_product, varied
 
 from ptxgen import ops
 from ptxgen.errors import InputError, TargetError

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support.nvfp4 import varied
 from support.paths import outside
+from support.products import varied
 from support.recipes import assert_same_bits, codes_of, maxima, spread
 
 from ptxgen import Simulator, kernels, ops

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support.nvfp4 import varied
+from support.products import varied
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ptxgen import get_device, ops

@@ -5,7 +5,7 @@ import gc
 
 import numpy as np
 import pytest
-from support.nvfp4 import varied
+from support.products import varied
 from support.samples import ByDlpack, load
 
 from ptxgen import ops

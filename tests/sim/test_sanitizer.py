@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from support.launching import Empty, launch
-from support.nvfp4 import varied
+from support.products import varied
 from support.running import module, run
 
 from ptxgen import Program, Ptr, Reg, f16, f32, kernel, ops, u32

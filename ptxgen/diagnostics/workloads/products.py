@@ -1,0 +1,78 @@
+"""The GEMMs' workloads."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from attrs import asdict
+from numpy.typing import NDArray
+
+from ptxgen.diagnostics.trial import MapOf
+from ptxgen.diagnostics.workloads.base import Launch, Peer, Workload, outputs_of, random_operand, random_values
+from ptxgen.errors import InputError
+from ptxgen.formats.dtypes import as_dtype
+from ptxgen.kernels.gemm.arguments import OUT_NAMES, arguments_of, operand_names
+from ptxgen.kernels.gemm.kernel import GEMMS
+from ptxgen.kernels.gemm.kinds import Kind
+from ptxgen.kernels.gemm.launch import Problem
+from ptxgen.kernels.gemm.options import Options
+from ptxgen.kernels.gemm.plan import Plan
+from ptxgen.toolchain.chips import Chip
+from ptxgen.toolchain.roofline import candidates
+
+
+def _operand(kind: Kind, seed: int, rows: int, depth: int) -> tuple[list[Any], Callable[[], NDArray[Any]]]:
+    if depth % (unit := max(128 // kind.bits, kind.inner_group)):
+        raise InputError(f"For {kind.text}, K must be a multiple of {unit} here, not {depth}.")
+    buffers, restored = random_operand(kind.scheme, seed, rows, depth) if kind.scheme else ([0], None)
+    if restored and not kind.is_half:
+        return buffers, restored
+    values = random_values(kind.element.name, rows, depth, seed)
+    return [values, *buffers[1:]], lambda: values.astype(np.float64)
+
+
+def _peer(plan: Plan, names: list[str], torch: Any, *arguments: Any) -> Peer:
+    given = dict(zip(names, arguments, strict=True))
+    a, b, out = given["a"], given["b"], given["out"]
+    if plan.a.is_half:
+        weights = b if plan.b.is_half else a.new_zeros(out.shape[1], a.shape[1])
+        return "matmul" + " on 16 bits" * plan.unpacks, lambda: torch.matmul(a, weights.T)
+    if plan.a.element.name == "s8":
+        return "_int_mm", lambda: torch._int_mm(a, b.T)
+    a, b = (x.view(torch.float4_e2m1fn_x2) if plan.a.bits == 4 else x for x in (a, b))
+    scales = [given[name].flatten() for name in ("a_scales", "b_scales")]
+    return "_scaled_mm", lambda: torch._scaled_mm(a, b.T, *scales, out_dtype=out.dtype)
+
+
+def _gemm(chip: Chip, params: Mapping[str, Any], m: int, n: int, depth: int) -> Launch:
+    if n % params["align"]:
+        raise InputError(f"N must be a multiple of align, which is {params['align']}; pass -p align=1.")
+    chosen = candidates(Options(**params), Problem(m, n, depth).checked(), chip)[0]
+    plan, options, values = chosen.plan, chosen.plan.options, {}
+    outputs = (
+        outputs_of(plan.out_scheme, (m, n)) if plan.out_scheme else [np.zeros((m, n), as_dtype(options.out_dtype))]
+    )
+    given: dict[str, Any] = dict(zip(OUT_NAMES, outputs, strict=False)) | chosen.scalars | {"alpha": 1.0}
+    for seed, (name, (kind, _)) in enumerate(plan.operands.items()):
+        buffers, values[name] = _operand(kind, seed, m if name == "a" else n, depth)
+        given |= zip(operand_names(name), buffers, strict=False)
+    for name, rows in [("bias", 1), ("residual", m)]:
+        given[name] = getattr(options, name) != "none" and random_values(getattr(options, name), rows, n)
+    if options.split:
+        given |= {"partials": np.zeros(chosen.partials, np.float32), "counters": np.zeros(chosen.counters, np.uint32)}
+    names = [argument.name for argument in arguments_of(plan)]
+    given |= {name: MapOf(names.index(boxes.source), boxes) for name, boxes in chosen.maps.items()}
+    return Launch(
+        [given[name] for name in names],
+        chosen.grid,
+        asdict(options),
+        lambda: {0: (values["a"]() @ values["b"]().T).astype(outputs[0].dtype)},
+        2.0**-7,
+        2 * m * n * depth * (1 + options.gated),
+        partial(_peer, plan, names),
+    )
+
+
+_GEMM, _GEMV = Workload(_gemm, (130, 264, 576), (2048, 2048, 1024)), Workload(_gemm, (3, 264, 1088), (1, 12288, 4096))
+WORKLOADS = {kernel.name: _GEMV if kernel.usual.tile_m else _GEMM for kernel in GEMMS}

@@ -1,0 +1,108 @@
+"""Bringing a product's operands into kinds that the device's tensor cores take, without changing a value."""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ptxgen.errors import InputError
+from ptxgen.formats.schemes import Scheme, get_scheme
+from ptxgen.isa.targets import Target
+from ptxgen.kernels.gemm.kinds import HALVES, kind_of
+from ptxgen.kernels.gemm.launch import Problem
+from ptxgen.kernels.gemm.padding import pad_rows
+from ptxgen.kernels.gemm.plan import has, native_atom
+from ptxgen.layout.scales import ATOM_ROWS
+from ptxgen.ops.cast import restore
+from ptxgen.ops.homes import OnDevice
+from ptxgen.ops.loading import loaded
+from ptxgen.ops.tensor import QuantizedTensor
+from ptxgen.runtime.device import Device
+from ptxgen.tiles.atoms import MmaAtom
+
+MANY_ROWS = 1024
+"""From this many rows of x on, w is widened once in memory, and not again by each tile of rows."""
+_LONGEST_INT8 = 2**17
+"""So many products of 8-bit integers could overflow their sum."""
+_ONE = int(np.float32(1).view(np.uint32))
+
+
+class Route(NamedTuple):
+    """`stored` is the operand's type, or its scheme with the layout that the kernel reads."""
+
+    stored: str
+    widened_to: str = ""
+
+    @property
+    def kind(self) -> str:
+        return f"{self.stored} as {self.widened_to}" if self.widened_to else self.stored
+
+
+def _plain(scheme: Scheme) -> str:
+    return scheme.but(layout="plain", packed_scales=False).text
+
+
+def _interleaved(scheme: Scheme, rows: int, problem: Problem) -> str | None:
+    """None where the scales cannot be in that layout."""
+    group = scheme.granularity[1] or 0
+    fits = scheme.granularity in ((1, 16), (1, 32)) and scheme.scale_bytes == 1 and problem.depth % group == 0
+    in_whole_atoms = problem.batches == 1 or rows % ATOM_ROWS == 0
+    return scheme.but(layout="interleaved", packed_scales=False).text if fits and in_whole_atoms else None
+
+
+def _for_half(scheme: Scheme, rows: int, problem: Problem, half: str) -> str:
+    """Scales go into the elements only where each product of a code and a scale is a value of the 16-bit type."""
+    is_exact = half == "bf16" if scheme.scale == "ue8m0" else scheme.values.element.bits < 8
+    return (is_exact and _interleaved(scheme, rows, problem)) or _plain(scheme)
+
+
+@lru_cache(maxsize=4096)
+def routes(x: str, w: str, target: Target, problem: Problem) -> tuple[Route, Route]:
+    """Each of `x` and `w` is a float type or a scheme."""
+    halves = {text for text in (x, w) if text in HALVES}
+    if "f32" in (x, w) or len(halves) > 1:
+        found = " by ".join(text if text in (*HALVES, "f32") else str(get_scheme(text)) for text in (x, w))
+        raise InputError(
+            f"matmul takes quantised tensors, and arrays of bf16 or of f16; not {found}.\n"
+            'Convert the arrays to one of those, or quantise them: ops.quantize(x, "nvfp4").'
+        )
+    sides = (x, problem.m), (w, problem.n)
+    if not halves:
+        inner = [_interleaved(get_scheme(text), rows, problem) for text, rows in sides]
+        left, right = (found or _plain(get_scheme(text)) for found, text in zip(inner, (x, w), strict=True))
+        atom = native_atom(kind_of(left), kind_of(right), target)
+        if atom and has(target, MmaAtom(atom).spelling) and not (".s8" in atom and problem.depth >= _LONGEST_INT8):
+            return Route(left), Route(right)
+    half = next(iter(halves), "bf16")
+    first, second = (
+        Route(text) if text in HALVES else Route(_for_half(get_scheme(text), rows, problem, half), half)
+        for text, rows in sides
+    )
+    return first, second if problem.m >= MANY_ROWS else Route(second.stored)
+
+
+def buffers_for(operand: Any, route: Route, shape: tuple[int, ...], device: Device, home: OnDevice) -> tuple[Any, ...]:
+    """Its elements and then, as far as it has them, its scales and its tensor's scale."""
+    if isinstance(operand, QuantizedTensor):
+        operand = operand.with_layout(get_scheme(route.stored).layout)
+        data, *scales = operand._buffers
+        data = _widened(operand, route.widened_to) if route.widened_to else data
+    else:
+        data, scales = home.take(device, operand), []
+    kind, rows = kind_of(route.kind), math.prod(shape[:-1])
+    if (size := shape[-1] * kind.bits // 8) != (padded := kind.row_bytes(shape[-1])):
+        source, data = data, home.empty(device, (rows, padded // 4), np.dtype(np.uint32))
+        loaded(device, pad_rows).launch(data, source, rows, size, padded // 4, grid=min(rows, 1 << 16))
+    return data, *scales
+
+
+def _widened(q: QuantizedTensor, half: str) -> Any:
+    """Its codes, times its scales if those are interleaved."""
+    scheme, device, home = q.scheme, q.device, q._home
+    device._fill(one := home.empty(device, (1,), np.dtype(np.float32)), _ONE, 4)
+    if scheme.layout == "interleaved":
+        buffers = (*q._buffers[:2], one)[: len(q._buffers)]
+    else:
+        scheme, buffers = Scheme(scheme.value, store=scheme.store), (q._buffers[0], one)
+    return restore(QuantizedTensor(scheme.text, q.shape, q._dtype, buffers, home, device), half)

@@ -1,0 +1,95 @@
+"""A GEMM that has been chosen for a device and a shape, ready to launch."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from attrs import asdict
+
+from ptxgen.driver.declarations import Constant
+from ptxgen.kernels.gemm.arguments import arguments_of
+from ptxgen.kernels.gemm.kernel import gemm_for
+from ptxgen.kernels.gemm.launch import Boxes, Launch, Problem
+from ptxgen.kernels.gemm.options import Options
+from ptxgen.ops import tuning
+from ptxgen.ops.homes import OnDevice
+from ptxgen.ops.loading import loaded
+from ptxgen.runtime import foreign, tensor_map
+from ptxgen.runtime.array import Array
+from ptxgen.runtime.cuda import Gpu
+from ptxgen.runtime.device import Device
+from ptxgen.toolchain.chips import Chip, nearest_chip
+from ptxgen.toolchain.roofline import candidates
+
+_KEPT_MAPS = 4096
+_L2_PROMOTION = 128
+_F32, _U32 = np.dtype(np.float32), np.dtype(np.uint32)
+
+
+def chip_of(device: Device) -> Chip:
+    """The simulator stands for the whole of the nearest chip."""
+    chip = nearest_chip(device.target)
+    if not isinstance(device, Gpu):
+        return chip
+    return chip.with_sms(device._backend.context.attribute(Constant.DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))
+
+
+def encode_map(device: Device, array: object, boxes: Boxes) -> tensor_map.EncodedMap:
+    read_as = boxes.dtype, boxes.shape
+    return tensor_map.encode(device, array, boxes.box, boxes.swizzle, promotion=_L2_PROMOTION, read_as=read_as)
+
+
+class Product:
+    """Its methods take the kernel's pointers, and `alpha`, by name; it adds the sizes and the tensor maps."""
+
+    def __init__(self, device: Device, chosen: Launch) -> None:
+        self.device, self.chosen, plan = device, chosen, chosen.plan
+        self.function = loaded(device, gemm_for(plan), **asdict(plan.options))
+        self._boxes = list(chosen.maps.values())
+        self._names = [argument.name for argument in arguments_of(plan) if argument.points_to]
+        self._sizes = [chosen.scalars[each.name] for each in arguments_of(plan) if each.name in chosen.scalars]
+        self._maps: dict[tuple[int, int], tensor_map.EncodedMap] = {}
+
+    def workspace(self, home: OnDevice) -> dict[str, Any]:
+        """It serves any number of launches, of this or of a product that needs less, one at a time."""
+        if not self.chosen.plan.options.split:
+            return {}
+        self.device.clear(counters := home.empty(self.device, (self.chosen.counters,), _U32))
+        return {"partials": home.empty(self.device, (self.chosen.partials,), _F32), "counters": counters}
+
+    def launch(self, given: Mapping[str, Any]) -> None:
+        maps = [self._map(number, given[boxes.source]) for number, boxes in enumerate(self._boxes)]
+        pointers = [given[name] for name in self._names]
+        self.function.launch(*pointers, *self._sizes, given.get("alpha", 1.0), *maps, grid=self.chosen.grid)
+
+    def _map(self, number: int, array: Any) -> tensor_map.EncodedMap:
+        """On a GPU a map depends on the address alone. One that is kept lets go of the array, which is passed too."""
+        address = array._value if type(array) is Array else array.data_ptr() if foreign.is_torch(array) else None
+        if known := self._maps.get((number, address or 0)):
+            return known
+        made = encode_map(self.device, array, self._boxes[number])
+        if address and isinstance(self.device, Gpu):
+            if len(self._maps) >= _KEPT_MAPS:
+                self._maps.clear()
+            self._maps[number, address] = tensor_map.EncodedMap(self.device, bytes(made), None)
+        return made
+
+
+@lru_cache(maxsize=4096)
+def product_for(device: Device, options: Options, problem: Problem) -> Product:
+    """The one that was fastest when this was tuned, or else the one with the lowest modelled time."""
+    launches = candidates(options, problem, chip_of(device))
+    return Product(device, (isinstance(device, Gpu) and tuning.recall(device, launches)) or launches[0])
+
+
+def tune(device: Gpu, options: Options, problem: Problem, given: Mapping[str, Any], home: OnDevice) -> Product:
+    """Time the best candidates on these arguments, unless that has been done."""
+    launches = candidates(options, problem, chip_of(device))
+
+    def prepare(launch: Launch) -> Any:
+        product = Product(device, launch)
+        arguments = {**given, **product.workspace(home)}
+        return lambda: product.launch(arguments)
+
+    return Product(device, tuning.recall(device, launches) or tuning.measure(device, launches, prepare))

@@ -1,0 +1,72 @@
+"""The constants of the speed model. None was measured here."""
+
+from attrs import evolve, frozen
+
+from ptxgen.errors import unknown
+from ptxgen.isa.targets import Target, get_target
+
+
+@frozen(cache_hash=True)
+class Chip:
+    """Rates are dense peaks at the boost clock, in 10^12 operations a second, with sums in 32 bits."""
+
+    name: str
+    target: Target
+    sms: int
+    gigahertz: float
+    memory_gb_per_s: float
+    l2_megabytes: float
+    half_rate: float
+    int8_rate: float
+    fp8_rate: float
+    """Where there is no such MMA, that of the 16-bit ones that stand in for it."""
+    fp4_rate: float
+    source: str
+
+    def with_sms(self, sms: int) -> "Chip":
+        """A smaller or larger chip of the same design."""
+        rates = "memory_gb_per_s", "half_rate", "int8_rate", "fp8_rate", "fp4_rate"
+        return evolve(self, sms=sms, **{name: getattr(self, name) * sms / self.sms for name in rates})
+
+
+_ROWS = {
+    "a100": ("sm_80", 108, 1.410, 2039, 40, 312, 624, 312, 312, "NVIDIA's figures for the A100 SXM of 80 GB"),
+    "rtx3090": ("sm_86", 82, 1.695, 936, 6, 71, 284, 71, 71, "NVIDIA's figures for GA102"),
+    "rtx4090": ("sm_89", 128, 2.520, 1008, 72, 165.2, 660.6, 330.3, 165.2, "NVIDIA's figures for AD102"),
+    "h100": ("sm_90a", 132, 1.830, 3352, 50, 989.4, 1978.9, 1978.9, 989.4, "NVIDIA's figures for the H100 SXM5"),
+    "rtx5090": (
+        "sm_120a",
+        170,
+        2.407,
+        1792,
+        96,
+        209.5,
+        838,
+        838,
+        1676,
+        "NVIDIA's figures for GB202; fp8 as block-scaled",
+    ),
+}
+CHIPS = {name: Chip(name, get_target(target), *rest) for name, (target, *rest) in _ROWS.items()}  # type: ignore[arg-type]
+
+SHARED_BYTES_PER_CLOCK = 128
+"""Of an SM: 32 banks of 4 bytes, as the CUDA programming guide has it."""
+SM_BYTES_PER_CLOCK = 64
+"""Assumed, between one SM and L2."""
+L2_BYTES_PER_CLOCK = 24
+"""Assumed, for each SM while all are at it."""
+LATENCY_MICROSECONDS = 0.6
+"""Assumed, of a load from memory."""
+
+
+def get_chip(name: str) -> Chip:
+    key = "".join(filter(str.isalnum, name.lower()))
+    if key not in CHIPS:
+        raise unknown("GPU of the model", name, CHIPS)
+    return CHIPS[key]
+
+
+def nearest_chip(target: Target) -> Chip:
+    """The figures of the latest that is no later than the target, for that target."""
+    chips = list(CHIPS.values())
+    return evolve(next((chip for chip in reversed(chips) if chip.target.sm <= target.sm), chips[0]), target=target)

@@ -1,0 +1,52 @@
+"""Products in float64, from the bytes of their operands, with none of ptxgen's arithmetic."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+from support.recipes import codes_of, spread
+
+from ptxgen import ops
+
+DTYPES = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu": lambda x: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+def varied(random, rows, columns, dtype=np.float32):
+    """Magnitudes differ from group to group, so that a misplaced scale shows."""
+    sizes = np.repeat(2.0 ** random.uniform(-4, 4, (rows, -(-columns // 16))), 16, axis=1)
+    return (random.normal(size=(rows, columns)) * sizes[:, :columns]).astype(dtype)
+
+
+def operand(kind, *shape, seed=0, device="sim"):
+    """An array of a float type, or a tensor in a scheme."""
+    random, dtype = np.random.default_rng([seed, *shape]), DTYPES.get(kind, np.float32)
+    values = varied(random, math.prod(shape[:-1]), shape[-1], dtype).reshape(shape)
+    return values if kind in DTYPES else ops.quantize(values, kind, device=device)
+
+
+def exact_values(q):
+    if not isinstance(q, ops.QuantizedTensor):
+        return np.asarray(q).astype(np.float64)
+    if 0 in q.shape:
+        return np.zeros(q.shape)
+    values = (codes := codes_of(q)) * spread(q.scales.astype(np.float64), q.scheme, codes.shape)
+    return values.reshape(q.shape) * (1 if q.global_scale is None else float(q.global_scale))
+
+
+def product_and_bound(x, w):
+    """Each MMA, of at least 16 products, rounds the sum once, perhaps toward zero; scales cost a few roundings more."""
+    x, w = exact_values(x), np.swapaxes(exact_values(w), -1, -2)
+    return x @ w, (x.shape[-1] / 16 + 8) * 2.0**-23 * (np.abs(x) @ np.abs(w))
+
+
+def assert_is_product(y, x, w):
+    expected, bound = product_and_bound(x, w)
+    assert (y.shape, y.dtype) == (bound.shape, np.float32)
+    assert (np.abs(y - expected) <= bound).all()
