@@ -180,7 +180,7 @@ class Plan:
         turn = slice(None, None, -1 if self.swapped else 1)
         shape = [self.options.tile_m, self.options.tile_n][turn]
         order = *rows[turn], along_k if self.a.bits != self.b.bits else None
-        return TiledMma(self.atom, (*shape, self.slice_k), self.warps[turn], order)
+        return TiledMma(self.atom, (*shape, self.slice_k), list(self.warps)[turn], order)
 
     def _layouts(self, kind: Kind, rows: int) -> list[SharedLayout]:
         """An operand's part of a stage: its elements, and its inner scales as rows of atoms."""
