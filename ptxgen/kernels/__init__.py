@@ -14,12 +14,25 @@ from ptxgen.kernels.gemm.kernel import (
     gemm_w4a16,
     gemv_nvfp4,
 )
+from ptxgen.kernels.llm.decode import fmha_decode
+from ptxgen.kernels.llm.elementwise import elementwise
+from ptxgen.kernels.llm.embedding import embedding
+from ptxgen.kernels.llm.norm import rmsnorm
+from ptxgen.kernels.llm.prefill import fmha_prefill
+from ptxgen.kernels.llm.rope import rope_cache
+from ptxgen.kernels.llm.sampling import argmax, sample
+from ptxgen.kernels.llm.swiglu import swiglu
 
 __all__ = [
     "CATALOGUE",
     "absmax",
+    "argmax",
     "dequantize",
     "dequantize_nvfp4",
+    "elementwise",
+    "embedding",
+    "fmha_decode",
+    "fmha_prefill",
     "gemm_bf16",
     "gemm_f16",
     "gemm_fp8",
@@ -33,6 +46,10 @@ __all__ = [
     "quantize",
     "quantize_nvfp4",
     "relayout_scales",
+    "rmsnorm",
+    "rope_cache",
+    "sample",
+    "swiglu",
 ]
 
 quantize = quantizer("quantize", "Quantise floats, or quantised values again, to any scheme.", "mxfp8")

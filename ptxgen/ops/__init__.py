@@ -4,24 +4,37 @@ import sys
 
 from ptxgen.ops.cast import dequantize, quantize
 from ptxgen.ops.linear import matmul
+from ptxgen.ops.llm.attention import fmha_decode, fmha_prefill, rope_cache
+from ptxgen.ops.llm.pointwise import elementwise
+from ptxgen.ops.llm.rows import embedding, rmsnorm, swiglu
+from ptxgen.ops.llm.sampling import argmax, sample
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.ops.tile_casts import per_block_cast, per_channel_cast, per_token_cast
 
 __all__ = [
     "QuantizedTensor",
+    "argmax",
     "dequantize",
+    "elementwise",
+    "embedding",
+    "fmha_decode",
+    "fmha_prefill",
     "matmul",
     "per_block_cast",
     "per_channel_cast",
     "per_token_cast",
     "quantize",
     "register_with_torch",
+    "rmsnorm",
+    "rope_cache",
+    "sample",
+    "swiglu",
 ]
 
 
 def register_with_torch() -> None:
     """Define `torch.ops.ptxgen`. That is done already if torch was imported first, or has traced an operation."""
-    from ptxgen.ops import torch_ops  # noqa: F401
+    from ptxgen.ops import torch_llm, torch_ops  # noqa: F401
 
 
 if "torch" in sys.modules:

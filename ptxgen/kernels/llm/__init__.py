@@ -1,0 +1,1 @@
+"""The kernels of a language model. `docs/llm-kernels.md` describes them."""

@@ -1,0 +1,34 @@
+"""The cache as attention reads it: [batch, kv_heads, capacity, head]."""
+
+from typing import Any, Literal
+
+from ptxgen.builder.builder import Builder
+from ptxgen.builder.pointers import Ptr
+from ptxgen.builder.values import Reg
+from ptxgen.isa.types import TYPES, u32, u64
+from ptxgen.layout.nested import Index
+from ptxgen.tiles.pipeline import Pipeline
+from ptxgen.tiles.shared_layout import SharedLayout
+from ptxgen.tiles.tensor import GlobalTensor
+
+Head = Literal[64, 128]
+KEYS = 64
+"""Of one step."""
+STAGES = 2
+
+
+def key_count(k: Builder, length: Ptr[u32], added: Reg[u32], capacity: Reg[u32]) -> Reg[u32]:
+    return k.min(k.min(k.ld(length), capacity) + k.min(added, capacity), capacity)
+
+
+def pipeline_of(k: Builder, dtype: str, head: int, threads: int) -> Pipeline:
+    """A stage has a tile of keys and one of values."""
+    return Pipeline(k, [SharedLayout.row_major(dtype, (KEYS, head))] * 2, STAGES, threads, axis=0)
+
+
+def strip(
+    k: Builder, cache: Ptr[Any], dtype: str, head: int, number: Reg[u32], capacity: Index, first: Index, count: Index
+) -> GlobalTensor:
+    """`count` rows of one head. What lies past them is never read, so it may hold anything."""
+    row = k.mad_wide(number, capacity, k.cvt(u64, first) if isinstance(first, Reg) else first)
+    return GlobalTensor.of(k, cache.view(TYPES[dtype]) + row * head, (count, head))
