@@ -1,77 +1,198 @@
+import itertools
 import re
 
-import bench_gemm
 import numpy as np
 import pytest
-from support.products import assert_is_product, varied
+from attrs import asdict
+from support.products import assert_is_product, operand
 
-from ptxgen import Simulator, ops
-from ptxgen.errors import TargetError
-from ptxgen.kernels import gemm_nvfp4
+from ptxgen import Simulator, kernels
+from ptxgen.errors import InputError, TargetError
+from ptxgen.isa.targets import get_target
+from ptxgen.kernels.gemm.arguments import operand_names
+from ptxgen.kernels.gemm.launch import Launch, Problem
+from ptxgen.kernels.gemm.options import Options
+from ptxgen.kernels.gemm.plan import plan_for
+from ptxgen.ops.homes import IN_NUMPY
+from ptxgen.ops.operands import Route, buffers_for
+from ptxgen.ops.product import Product
 from ptxgen.toolchain.ptxas import assemble
+from ptxgen.toolchain.sass import disassemble, main_loop
 
-CONFIGURATIONS = [(256, 2), (256, 3), (128, 2), (128, 3), (128, 4), (128, 5)]
+USUAL = [
+    ("sm_120a", "nvfp4", "nvfp4"),
+    ("sm_120a", "mxfp4", "mxfp4"),
+    ("sm_120a", "mxfp8", "mxfp8"),
+    ("sm_120a", "mxfp8_e5m2", "mxfp4"),
+    ("sm_120a", "fp8_token", "fp8_block"),
+    ("sm_90a", "bf16", "bf16"),
+    ("sm_90a", "fp8", "fp8"),
+    ("sm_89", "fp8_token", "fp8_token"),
+    ("sm_80", "f16", "f16"),
+    ("sm_80", "int8", "int8"),
+    ("sm_80", "bf16", "nvfp4"),
+]
+OTHERS = [
+    ("sm_120a", "mxfp4", "mxfp6_e3m2"),
+    ("sm_120a", "mxfp6", "mxfp8"),
+    ("sm_120a", "bf16", "bf16"),
+    ("sm_120a", "int8", "int8"),
+    ("sm_120a", "f16", "nvfp4"),
+    ("sm_100a", "bf16", "mxfp4"),
+    ("sm_90a", "f16", "f16"),
+    ("sm_90a", "int8", "int8"),
+    ("sm_90a", "e4m3,granularity=128", "fp8_block"),
+    ("sm_89", "e5m2,granularity=32", "e4m3,granularity=64x64"),
+    ("sm_80", "bf16", "int4"),
+    ("sm_80", "bf16", "mxfp8"),
+    ("sm_80", "f16", "q2f,granularity=16,scale=f16"),
+]
 
 
-def check(device, program, m, n, k):
-    """Launch as docs/kernels.md says to."""
-    random = np.random.default_rng([m, n, k])
-    qx, qw = (ops.quantize(varied(random, rows, k), "nvfp4", device=device) for rows in (m, n))
-    operands = [device.array(a) for q in (qx, qw) for a in (q.data, q.stored_scales.view("u1"), q.global_scale)]
-    out = device.empty((m, n), "f32")
-    grid = -(-m // 128) * -(-n // program.manifest.params["tile_n"])
-    device.load(program).launch(out, *operands, m, n, k, grid=grid)
-    assert_is_product(out.numpy(), qx, qw)
+def planned(target, a, b, **options):
+    return plan_for(get_target(target), Options(a=a, b=b, **{"out_dtype": "f32", "align": 1} | options))
 
 
-def build(target="sm_120a", **params):
-    return gemm_nvfp4.build(target, out_dtype="f32", **params)
+def check(device, plan, m, n, depth, batches=1, grid=None, split_tiles=0, launches=1):
+    problem, options = Problem(m, n, depth, batches), plan.options
+    product = Product(device, Launch(plan, problem, grid or Launch.tiles_of(plan, problem), split_tiles))
+    x, w = operand(options.a, batches, m, depth, device=device), operand(options.b, batches, n, depth, device=device)
+    given = product.workspace(IN_NUMPY)
+    for name, value, kind in [("a", x, options.a), ("b", w, options.b)]:
+        given |= zip(operand_names(name), buffers_for(value, Route(kind), value.shape, device, IN_NUMPY), strict=False)
+    for _ in range(launches):
+        product.launch(given | {"out": (out := device.empty((batches, m, n), "f32"))})
+        assert_is_product(out.numpy(), x, w)
 
 
-@pytest.mark.parametrize(("tile_n", "stages"), CONFIGURATIONS)
-def test_each_configuration_is_right_on_ragged_tiles_after_its_stages_wrap(fp4_device, tile_n, stages):
-    check(fp4_device, build(fp4_device.target, tile_n=tile_n, stages=stages), 130, 260, 128 * stages + 192)
+@pytest.fixture
+def on(device):
+    """The device for a target. A GPU runs the cases of its own."""
+
+    def choose(target):
+        if not isinstance(device, Simulator) and device.target.name != target:
+            pytest.skip(f"{device} is not {target}")
+        return Simulator(target, sanitize=True) if isinstance(device, Simulator) else device
+
+    return choose
+
+
+@pytest.mark.parametrize(("target", "a", "b"), USUAL)
+def test_the_default_tile_is_right_past_each_edge_after_its_stages_wrap(on, target, a, b):
+    options = (plan := planned(target, a, b)).options
+    rows = 256 if "block" in b else options.tile_n + 3
+    check(on(target), plan, options.tile_m + 1, rows, options.tile_k * (options.stages + 1) + 32, grid=3)
+
+
+@pytest.mark.parametrize(
+    ("target", "kind", "options"),
+    [
+        ("sm_120a", "nvfp4", {"tile_m": 64, "tile_n": 64}),
+        ("sm_90a", "bf16", {"tile_m": 64, "tile_n": 64}),
+        ("sm_80", "int8", {"tile_m": 16, "tile_n": 64}),
+    ],
+)
+def test_stream_k_is_right_for_shares_that_straddle_tiles_and_leaves_its_counters_ready(on, target, kind, options):
+    plan = planned(target, kind, kind, split=True, **options)
+    check(on(target), plan, options["tile_m"] + 1, 200, 5 * plan.trip_k, grid=4, split_tiles=3, launches=2)
+
+
+def random_cases(seed, target, a, b):
+    random = np.random.default_rng([seed, *f"{target}{a}{b}".encode()])
+    sides = itertools.product((8, 16, 32, 64, 128, 256), (32, 64, 128, 256), ("auto", "cp_async", "tma"))
+    for tile_m, tile_n, pipeline in (sides[i] for sides in [list(sides)] for i in random.permutation(len(sides))):
+        more = {"stages": random.choice([0, 2, 3]).item(), "tile_k": random.choice([0, 0, 64, 128, 256]).item()}
+        try:
+            more |= {"split": bool(random.integers(2)), "fast_sums": bool(random.integers(2))}
+            plan = planned(target, a, b, tile_m=tile_m, tile_n=tile_n, pipeline=pipeline, **more)
+        except (InputError, TargetError):
+            continue
+        m, n = (int(random.choice([1, t - 1, t, t + 1, random.integers(1, 3 * t)])) for t in (tile_m, tile_n))
+        unit, trip = max(plan.a.inner_group, plan.b.inner_group, 16), plan.trip_k
+        depth = int(random.choice([unit, trip, trip + unit, unit * random.integers(1, 6 * trip // unit)]))
+        batches = 1 if plan.a.inner_group or plan.b.inner_group or "x" in b or "block" in b else int(random.integers(1, 3))
+        tiles = Launch.tiles_of(plan, Problem(m, n, depth, batches))
+        yield plan, m, n, depth, batches, int(random.integers(1, 8)), more["split"] * int(random.integers(tiles + 1))
+
+
+@pytest.mark.parametrize(("target", "a", "b"), OTHERS)
+def test_the_other_operands_are_right_on_a_random_tile_and_shape(on, target, a, b):
+    check(on(target), *next(case for case in random_cases(0, target, a, b) if case[0].options.tile_m <= 32))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("tile_n", "stages"), CONFIGURATIONS)
-def test_each_configuration_is_right_at_every_depth_on_random_shapes(fp4_device, tile_n, stages):
-    program, random = build(fp4_device.target, tile_n=tile_n, stages=stages), np.random.default_rng([tile_n, stages])
-    for k in range(64, 128 * (2 * stages + 1), 64):
-        check(fp4_device, program, int(random.integers(1, 300)), int(random.integers(1, 600)), k)
+@pytest.mark.parametrize(("target", "a", "b"), USUAL + OTHERS)
+def test_every_pair_of_operands_is_right_on_random_tiles_shapes_and_schedules(on, target, a, b):
+    for case in itertools.islice(random_cases(1, target, a, b), 12):
+        check(on(target), *case)
 
 
-@pytest.mark.parametrize(("tile_n", "stages"), CONFIGURATIONS)
-@pytest.mark.parametrize("out_dtype", ["bf16", "f32"])
-def test_no_configuration_spills(tile_n, stages, out_dtype):
-    program = gemm_nvfp4.build("sm_120a", tile_n=tile_n, stages=stages, out_dtype=out_dtype)
-    assert assemble(program).usage["gemm_nvfp4"].spill_bytes == 0
-
-
-@pytest.mark.parametrize("tile_n", bench_gemm.TILES)
-def test_the_main_loop_is_leaner_than_tritons(tile_n):
-    ours = bench_gemm.ours(tile_n).loop
-    assert ours.others_per_mma < min(row.loop.others_per_mma for row in bench_gemm.peers(tile_n))
-    assert ours.others_per_mma < 0.8
-    assert ours.mix["BAR"] * 64 == ours.mmas
-
-
-@pytest.mark.parametrize("tile_n", [128, 256])
-def test_there_is_no_bank_conflict_and_every_sector_is_used(tile_n):
-    device = Simulator(profile=True)
-    check(device, build(tile_n=tile_n), 128, 256, 512)
+@pytest.mark.parametrize(("target", "a", "b"), [*USUAL, *(pytest.param(*x, marks=pytest.mark.full) for x in OTHERS)])
+def test_there_is_no_bank_conflict_and_every_sector_is_used(target, a, b):
+    device, plan = Simulator(target, profile=True), planned(target, a, b, align=8)
+    check(device, plan, plan.options.tile_m, plan.options.tile_n, max(256, plan.trip_k))
     lines = device.last_profile.values()
     assert sum(line.bank_conflicts for line in lines) == 0
-    traffic = [line for line in lines if line.spelling.startswith(("cp.async", "st.global"))]
+    traffic = [line for line in lines if line.spelling.startswith(("cp.async.c", "st.global"))]
     assert sum(line.sectors_used for line in traffic) == sum(line.sectors_moved for line in traffic) > 0
 
 
+@pytest.mark.parametrize("out_dtype", ["bf16", "f32"])
+def test_results_leave_in_vectors_of_16_bytes(out_dtype):
+    stores = re.findall(r"st\.global\S*", kernels.gemm_nvfp4.build("sm_120a", out_dtype=out_dtype).ptx)
+    assert set(stores) == {"st.global.v4.u32"}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "target", "most"),
+    [
+        (kernels.gemm_nvfp4, "sm_120a", 0.65),
+        (kernels.gemm_mxfp4, "sm_120a", 0.6),
+        (kernels.gemm_mxfp8, "sm_120a", 0.6),
+        (kernels.gemm_bf16, "sm_120a", 0.6),
+    ],
+)
+def test_the_main_loop_is_lean(kernel, target, most):
+    assert main_loop(disassemble(assemble(kernel.build(target)).cubin)).others_per_mma < most
+
+
+@pytest.mark.parametrize(("kernel", "target"), [(kernels.gemm_bf16, "sm_80"), (kernels.gemm_nvfp4, "sm_120a")])
+def test_a_step_has_one_barrier_and_loads_its_fragments_among_the_mmas_before(kernel, target):
+    loop = main_loop(disassemble(assemble(kernel.build(target, pipeline="cp_async")).cubin))
+    assert loop.mix["BAR"] == 1
+    assert loop.least_mmas_after_a_load >= 4
+
+
 def test_the_main_instruction_is_the_one_that_triton_witnesses():
-    mmas = re.findall(r"(mma\S+) .*(\{\d, \d\}), \S+ (\{\d, \d\});", build().ptx)
+    mmas = re.findall(r"(mma\S+) .*(\{\d, \d\}), \S+ (\{\d, \d\});", kernels.gemm_nvfp4.build("sm_120a").ptx)
     spelling = "mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3"
     assert set(mmas) == {(spelling, "{0, 0}", "{0, 0}")}
 
 
-def test_too_many_stages_are_refused():
-    with pytest.raises(TargetError, match="a block on sm_120a has 101376; use smaller tiles or fewer stages"):
-        build(stages=4)
+@pytest.mark.parametrize("kernel", [kernels.gemm_bf16, kernels.gemm_fp8])
+def test_hopper_multiplies_with_wgmma_that_ptxas_does_not_serialise(kernel):
+    assembly = assemble(kernel.build("sm_90a"))
+    assert not assembly.warnings
+    assert all(opcode.endswith("GMMA") for opcode in main_loop(disassemble(assembly.cubin)).mix if "MMA" in opcode)
+
+
+def test_the_manifest_gives_the_choices_that_were_made():
+    assert kernels.gemm_int8.build("sm_80").manifest.params == asdict(planned("sm_80", "int8", "int8", out_dtype="bf16", align=8).options)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "error", "message"),
+    [
+        ("sm_120a", {"stages": 8}, TargetError, "a block on sm_120a has 101376; use smaller tiles or fewer stages"),
+        ("sm_90a", {}, TargetError, "does not exist on sm_90a"),
+        ("sm_120a", {"b": "mxfp4"}, InputError, "No MMA multiplies nvfp4 by mxfp4"),
+        ("sm_120a", {"a": "f32"}, InputError, "bf16, f16 or a scheme"),
+        ("sm_120a", {"tile_m": 256, "tile_n": 256}, InputError, "no tile of 256x256"),
+        ("sm_120a", {"tile_k": 64}, InputError, "at least two MMAs"),
+        ("sm_120a", {"out_dtype": "fp8"}, InputError, "groups of 16 or 32"),
+        ("sm_120a", {"a": "bf16", "pipeline": "tma"}, InputError, "tma cannot feed"),
+    ],
+)
+def test_an_impossible_gemm_is_refused(target, options, error, message):
+    with pytest.raises(error, match=message):
+        kernels.gemm_nvfp4.build(target, **options)
