@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ptxgen.cli import bench, check, diff, doctor, generate, isa, listing, quantize, run, selftest
+from ptxgen.cli import bench, check, diff, doctor, gen, isa, listing, quantize, run, selftest
 from ptxgen.errors import KernelFault, PtxgenError
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("list")(listing.list_kernels)
-app.command("gen")(generate.gen)
+app.command("gen")(gen.gen)
 app.command("diff")(diff.diff)
 app.command("check")(check.check)
 app.command("isa")(isa.isa)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ptxgen.cli.generate import folder_contents
+from ptxgen.cli.gen import folder_contents
 from ptxgen.cli.resolve import build_catalogue, say
 from ptxgen.errors import InputError
 from ptxgen.files import read_text
