@@ -8,7 +8,7 @@ import numpy as np
 from ptxgen import Builder, Ptr, Reg, b16, f32, get_device, kernel, u32
 
 
-@kernel(block=256)
+@kernel(block=256, grid="cdiv(pairs, 256)")
 def scale_to_fp8(
     k: Builder,
     out: Ptr[b16],
@@ -29,5 +29,5 @@ if __name__ == "__main__":
     device = get_device()
     x = device.array(np.array([1, 2.2, -3, 1000], np.float32))
     out = device.empty(4, ml_dtypes.float8_e4m3fn)
-    device.load(scale_to_fp8.build(device.target)).launch(out, x, 0.5, 2, grid=1)
+    device.load(scale_to_fp8.build(device.target)).launch(out, x, 0.5, 2)
     print(out.numpy())  # [0.5 1.125 -1.5 448]

@@ -1,13 +1,14 @@
-"""The launch bounds of a kernel, as the directives of its `.entry`."""
+"""The launch bounds of a kernel, as the directives of its `.entry`, and its grid."""
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict
 
 from ptxgen.builder.unit import Unit
-from ptxgen.errors import BuildError
-from ptxgen.ir.program import ParamValue
+from ptxgen.errors import BuildError, InputError
+from ptxgen.ir.grid import Grid, Sizes
+from ptxgen.ir.program import Argument, ParamValue
 from ptxgen.isa.needs import HOPPER
 from ptxgen.isa.targets import MAX_CLUSTER, Dim3, Dims, as_dim3
 
@@ -25,14 +26,29 @@ class Bounds(TypedDict, total=False):
     """The threads that every block has."""
     cluster: Dims | Callable[..., Dims] | None
     """The blocks that every cluster has."""
+    grid: Sizes | Callable[..., Sizes] | None
+    """The blocks of a launch that names none, as formulas over the integer arguments, such as "cdiv(n, 256)"."""
     max_threads: int | Callable[..., int] | None
     min_blocks: int | Callable[..., int] | None
     """How many blocks should fit on an SM, which limits the registers."""
     max_registers: int | Callable[..., int] | None
 
 
+def _setting(value: object, params: Mapping[str, ParamValue]) -> Any:
+    return value(**params) if callable(value) else value
+
+
+def declared_grid(bounds: Bounds, params: Mapping[str, ParamValue], arguments: Iterable[Argument]) -> Grid | None:
+    if (sizes := _setting(bounds.get("grid"), params)) is None:
+        return None
+    try:
+        return Grid.parse(sizes, [argument.name for argument in arguments if argument.is_integer], params)
+    except InputError as error:
+        raise BuildError(error.message) from None
+
+
 def directives(bounds: Bounds, params: Mapping[str, ParamValue], unit: Unit) -> dict[str, Any]:
-    given: dict[str, Any] = {name: value(**params) if callable(value) else value for name, value in bounds.items()}
+    given = {name: _setting(value, params) for name, value in bounds.items() if name != "grid"}
     given = {name: value for name, value in given.items() if value is not None}
     found: dict[str, tuple[int, ...]] = {}
     if "block" in given:

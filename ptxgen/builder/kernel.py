@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Unpack, get_args, get_origin, get_type_hints
 
 from attrs import evolve
 
-from ptxgen.builder.bounds import Bounds, directives
+from ptxgen.builder.bounds import Bounds, declared_grid, directives
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.emitter import Emitter, require_identifier
 from ptxgen.builder.origin import authors_traceback
@@ -142,6 +142,7 @@ class Kernel:
             dynamic_shared=unit.dynamic_shared,
             cluster=tuning.get("reqnctapercluster"),
             fallbacks=tuple(unit.fallbacks),
+            grid=declared_grid(variant.bounds, params, arguments),
         )
         entry = nodes.Function("entry", self.name, declared, body, (), tuple(tuning.items()), "visible")
         items: list[nodes.Variable | nodes.Function] = [*unit.variables, *unit.functions, entry]

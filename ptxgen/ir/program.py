@@ -12,11 +12,13 @@ from attrs import asdict, evolve, field, frozen
 from ptxgen.errors import InputError, Location, unknown
 from ptxgen.files import clean_text, read_text
 from ptxgen.ir import nodes
+from ptxgen.ir.grid import Grid
 from ptxgen.ir.line_info import add_line_info
 from ptxgen.ir.parser import parse
 from ptxgen.ir.printer import format_instruction
 from ptxgen.ir.scope import Scope, Symbol, walk
-from ptxgen.isa.targets import TARGETS, Dim3, Target, get_target
+from ptxgen.isa.targets import TARGETS, Dim3, Target, Version, get_target
+from ptxgen.isa.types import TYPES, is_integer
 
 MANIFEST_FORMAT = 1
 TENSOR_MAP = "tensormap"
@@ -37,6 +39,10 @@ class Argument:
     least_bytes: int = 0
     """What the kernel declares a pointer to hold."""
 
+    @property
+    def is_integer(self) -> bool:
+        return self.points_to is None and self.type in TYPES and is_integer(TYPES[self.type])
+
 
 @frozen
 class Manifest:
@@ -52,9 +58,16 @@ class Manifest:
     cluster: Dim3 | None = None
     fallbacks: tuple[str, ...] = ()
     """The conversions that are done in software, such as "f32 to e2m1"."""
+    grid: Grid | None = None
+
+    @property
+    def driver(self) -> tuple[int, int]:
+        """The oldest release of CUDA whose driver compiles the PTX."""
+        return Version.parse(self.ptx_version).cuda
 
     def to_json(self) -> str:
-        return json.dumps({"format": MANIFEST_FORMAT, **asdict(self)}, indent=2) + "\n"
+        derived = {"grid": self.grid and self.grid.texts, "driver": "{}.{}".format(*self.driver)}
+        return json.dumps({"format": MANIFEST_FORMAT, **asdict(self), **derived}, indent=2) + "\n"
 
 
 @frozen(eq=False)

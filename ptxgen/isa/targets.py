@@ -30,7 +30,7 @@ class Version(NamedTuple):
     @property
     def cuda(self) -> tuple[int, int]:
         """The release of CUDA whose driver first compiles it."""
-        return self.major + 4, self.minor + (self.major == 8 and self.minor > 5)
+        return self.major + 4, self.minor + (self.major == 8 and self.minor > 5) - 3 * (self.major == 6)
 
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ptxgen.driver import launching
 from ptxgen.errors import InputError
-from ptxgen.isa.targets import Dims
+from ptxgen.isa.targets import Dim3, Dims
 from ptxgen.runtime import foreign, quick
 from ptxgen.runtime.arguments import Slot
 from ptxgen.runtime.backend import Attributes, LoadedKernel
@@ -62,17 +62,21 @@ class Function:
             raise InputError(f"prefer_shared takes a whole percentage from 0 to 100, or None; not {percent!r}.")
         self._kernel.carve_out(percent and int(percent))
 
+    def grid(self, *arguments: object) -> Dim3:
+        """The grid that the kernel declares for these arguments."""
+        return self._signature.grid(arguments)
+
     def launch(
         self,
         *arguments: Any,
-        grid: Dims,
+        grid: Dims | None = None,
         block: Dims | None = None,
         shared: int | None = None,
         cluster: Dims | None = None,
         dependent: bool = False,
         stream: object = None,
     ) -> None:
-        """Run on `grid` blocks. `block`, the dynamic `shared` bytes and `cluster` default to what the kernel declares.
+        """Run it. `grid`, `block`, the dynamic `shared` bytes and `cluster` default to what the kernel declares.
 
         With `dependent` it may start once the kernel before it has run `griddepcontrol.launch_dependents`.
         """
@@ -82,6 +86,8 @@ class Function:
 
     def _checked(self, *arguments: object, stream: object, tried: object = None, **shape: Any) -> None:
         """It puts the quick way for these arguments in the place of `launch`. `tried` is one that passed them on."""
+        if shape["grid"] is None:
+            shape["grid"], tried = self.grid(*arguments), None
         classes = tuple(map(type, arguments))
         if (way := self._ways.get(classes)) and way is not tried:
             vars(self)["launch"] = way
@@ -99,13 +105,14 @@ class Function:
     def prepare(
         self,
         *arguments: object,
-        grid: Dims,
+        grid: Dims | None = None,
         block: Dims | None = None,
         shared: int | None = None,
         cluster: Dims | None = None,
         dependent: bool = False,
     ) -> Callable[..., None]:
         """Check a launch once. The result makes it, on the stream that it is given or else as `launch` would."""
+        grid = self.grid(*arguments) if grid is None else grid
         config, device = self._configure(grid, block, shared, cluster, dependent), self.device
         loan, values = self._borrow(arguments, None)
         kept, bind = loan.lasting(), self._launcher.bind

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ptxgen.runtime.device import Device
 
 _SOURCE = """
-def launch({parameters} *more, grid, stream=None, **options):
+def launch({parameters} *more, grid=None, stream=None, **options):
     try:
         buffer, call, current, to_current, thread = local.frame
         head, tail, attributes = configs[grid] if type(grid) is int and not options else look_up(grid, **options)

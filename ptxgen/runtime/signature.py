@@ -8,6 +8,7 @@ from attrs import frozen
 
 from ptxgen.errors import InputError
 from ptxgen.ir import nodes
+from ptxgen.ir.grid import Grid
 from ptxgen.ir.program import Argument, Program
 from ptxgen.isa.needs import HOPPER
 from ptxgen.isa.targets import MAX_CLUSTER, Dim3, Dims, Target, as_dim3
@@ -36,14 +37,15 @@ class Signature:
     least_shared: int
     most_shared: int
     target: Target
+    declared_grid: Grid | None = None
 
     @classmethod
     def of_ptx(cls, program: Program, name: str, target: Target, max_shared: int) -> "Signature":
         manifest, entry = program.manifest, program.entry(name)
         arguments = manifest.arguments if manifest else tuple(map(_from_text, entry.params))
         sizes, (_, static) = [param.nbytes for param in entry.params], nodes.lay_out(program.shared_variables(entry))
-        least = manifest.dynamic_shared if manifest else 0
-        return cls(name, arguments, sizes, bool(manifest), dict(entry.tuning), least, max_shared - static, target)
+        least, grid = (manifest.dynamic_shared, manifest.grid) if manifest else (0, None)
+        return cls(name, arguments, sizes, bool(manifest), dict(entry.tuning), least, max_shared - static, target, grid)
 
     @classmethod
     def of_cubin(cls, name: str, sizes: Sequence[int], target: Target, most_shared: int) -> "Signature":
@@ -56,6 +58,13 @@ class Signature:
         if count != len(self.arguments):
             names = ", ".join(argument.name for argument in self.arguments)
             raise InputError(f"{self.name} takes {len(self.arguments)} arguments ({names}); it was given {count}.")
+
+    def grid(self, values: Sequence[object]) -> Dim3:
+        if self.declared_grid is None:
+            raise InputError(f"{self.name} does not declare its grid; give one, such as grid=4.")
+        self.check_count(len(values))
+        named = {argument.name: value for argument, value in zip(self.arguments, values, strict=True)}
+        return as_dim3("grid", self.declared_grid.evaluate(named), 0, self.target.max_grid)
 
     def shape(self, grid: Dims, block: Dims | None, shared: int | None, cluster: Dims | None, dependent: bool) -> Shape:
         blocks, group = as_dim3("grid", grid, 0, self.target.max_grid), self._cluster(cluster)

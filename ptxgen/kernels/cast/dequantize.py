@@ -83,10 +83,10 @@ def dequantizer(name: str, summary: str, usual: str) -> Kernel:
             store_words(k, place, to_words(k, result, values), in_bytes(tile.vector, result.bits), inside)
 
     function.__name__, function.__doc__ = name, summary
-    return kernel(block=lambda **params: tile_of(**params).threads)(function)
+    return kernel(block=lambda **p: tile_of(**p).threads, grid=lambda **p: tile_of(**p).formulas)(function)
 
 
-@kernel(block=RELAYOUT_THREADS)
+@kernel(block=RELAYOUT_THREADS, grid=(f"cdiv(columns, {RELAYOUT_THREADS})", "min(rows, 65535)"))
 def relayout_scales(
     k: Builder,
     out: Ptr[Any],

@@ -27,7 +27,11 @@ def threads_of(**params: Any) -> int:
     return tile_of(**params).threads
 
 
-@kernel(block=threads_of)
+def grid_of(**params: Any) -> tuple[str, str, str]:
+    return tile_of(**params).formulas
+
+
+@kernel(block=threads_of, grid=grid_of)
 def absmax(
     k: Builder,
     maxima: Ptr[f32],
@@ -128,7 +132,7 @@ def quantizer(name: str, summary: str, usual: str) -> Kernel:
         out.finish()
 
     function.__name__, function.__doc__ = name, summary
-    return kernel(block=threads_of)(function)
+    return kernel(block=threads_of, grid=grid_of)(function)
 
 
 def _tensor_scales(

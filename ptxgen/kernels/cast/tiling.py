@@ -1,11 +1,13 @@
 """The part of a matrix that a block casts, and which thread holds what of it."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from attrs import frozen
 
 from ptxgen.errors import InputError
 from ptxgen.formats.schemes import Scheme
+from ptxgen.ir.grid import Grid
 from ptxgen.layout.scales import ATOM_COLUMNS, ATOM_ROWS, ceil_div
 
 ALIGN = 64
@@ -117,7 +119,18 @@ class Tile:
         """The cell of a thread's run, counted from the thread's first."""
         return i // self.cell[0] * self.cells[1] + (j * self.stride + start) // self.cell[1]
 
+    @property
+    def formulas(self) -> tuple[str, str, str]:
+        """Of the grid: the tiles across, by the tiles down, which are split over y and z where y cannot hold them."""
+        down = f"cdiv(rows, {self.rows})"
+        layers = f"max(1, cdiv({down}, 65535))"
+        return f"cdiv(columns, {self.columns})", f"cdiv({down}, {layers})", layers
+
     def grid(self, rows: int, columns: int) -> tuple[int, int, int]:
-        down = ceil_div(rows, self.rows)
-        layers = max(1, ceil_div(down, 65535))
-        return ceil_div(columns, self.columns), ceil_div(down, layers), layers
+        x, y, z = _parsed(self.formulas).evaluate({"rows": rows, "columns": columns})
+        return x, y, z
+
+
+@cache
+def _parsed(formulas: tuple[str, str, str]) -> Grid:
+    return Grid.parse(formulas, ("rows", "columns"))
