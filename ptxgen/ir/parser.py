@@ -81,10 +81,13 @@ class _Parser:
         results = self.until(")", self.parameter) if tokens.accept("(") else ()
         name = tokens.name()
         params = self.until(")", self.parameter) if tokens.accept("(") else ()
-        tuning = []
+        tuning: list[tuple[str, tuple[int, ...]]] = []
         while tokens.next.kind == "directive":
             if tokens.next.text == ".pragma":
-                self.directive()
+                tokens.take()
+                hints = self.commas(lambda: tokens.of_kind("string", "a string"))
+                tokens.expect(";")
+                tuning.append((f"pragma {', '.join(hints)};", ()))
             else:
                 directive = tokens.take().text[1:]
                 tuning.append((directive, self.commas(tokens.integer) if tokens.next.kind == "int" else ()))

@@ -82,10 +82,10 @@ class _Page:
 
     def function(self, function: nodes.Function) -> None:
         linkage = f".{function.linkage} " if function.linkage else ""
-        results = f"({', '.join(map(_variable, function.results))}) " if function.results else ""
+        results = f"({', '.join(map(format_variable, function.results))}) " if function.results else ""
         self.lines += [
             f"{linkage}.{function.kind} {results}{function.name}(",
-            *",\n".join(_INDENT + _variable(param) for param in function.params).splitlines(),
+            *",\n".join(_INDENT + format_variable(param) for param in function.params).splitlines(),
             ")",
             *(f".{name} {_list(values)}".rstrip() for name, values in function.tuning),
         ]
@@ -108,11 +108,11 @@ class _Page:
                 self.statements(statement.statements, indent + _INDENT)
                 lines.append(indent + "}")
             else:
-                text = statement.text if isinstance(statement, nodes.Directive) else f"{_variable(statement)};"
+                text = statement.text if isinstance(statement, nodes.Directive) else f"{format_variable(statement)};"
                 lines += (indent + text).split("\n")
 
 
-def _variable(variable: nodes.Variable) -> str:
+def format_variable(variable: nodes.Variable) -> str:
     count = "" if variable.count is None else f"<{variable.count}>"
     dims = "".join(f"[{'' if dim is None else dim}]" for dim in variable.dims)
     words = [

@@ -1,0 +1,1 @@
+"""Comparing two programs, whatever their registers and labels are called."""
