@@ -6,7 +6,6 @@ from support.cli import cli  # noqa: F401
 
 import ptxgen
 from ptxgen.driver import library
-from ptxgen.errors import NoGpuError
 from ptxgen.runtime import cuda_kernels, select
 
 
@@ -18,22 +17,8 @@ def _environment(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def sim():
-    return ptxgen.Simulator(sanitize=True)
-
-
-@pytest.fixture(scope="session")
-def real_gpu():
-    try:
-        return ptxgen.get_device("cuda")
-    except NoGpuError:
-        pytest.skip("there is no GPU")
-
-
-@pytest.fixture(scope="session", params=["sim", "gpu"])
-def device(request, sim):
-    """The simulator, and then a GPU where there is one."""
-    return sim if request.param == "sim" else request.getfixturevalue("real_gpu")
+def sim(ptx_simulator):
+    return ptx_simulator
 
 
 @pytest.fixture(scope="session")
@@ -70,7 +55,7 @@ def gpu(driver):
 @pytest.fixture(params=["sim", "stand-in", "gpu"])
 def backend(request):
     """A device on each of the three back ends."""
-    return request.getfixturevalue({"sim": "sim", "stand-in": "gpu", "gpu": "real_gpu"}[request.param])
+    return request.getfixturevalue({"sim": "sim", "stand-in": "gpu", "gpu": "ptx_gpu"}[request.param])
 
 
 @pytest.fixture(scope="session")

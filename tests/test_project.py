@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from support.paths import ROOT
 
 ORDER = "errors files isa ir formats builder layout tiles kernels toolchain driver sim runtime ops".split()
-ORDER += ["checkpoints", "diagnostics", "cli"]
+ORDER += ["checkpoints", "diagnostics", "cli", "testing"]
 ISOLATED = {"driver": {"errors"}, "sim": {"errors", "isa", "ir"}, "layout": {"errors"}}
 
 
