@@ -17,7 +17,7 @@ from ptxgen.ir.line_info import add_line_info
 from ptxgen.ir.parser import parse
 from ptxgen.ir.printer import format_instruction
 from ptxgen.ir.scope import Scope, Symbol, walk
-from ptxgen.isa.targets import TARGETS, Dim3, Target, Version, get_target
+from ptxgen.isa.targets import TARGETS, Dim3, Target, Version, target_named
 from ptxgen.isa.types import TYPES, is_integer
 
 MANIFEST_FORMAT = 1
@@ -91,7 +91,7 @@ class Program:
     def target(self) -> Target:
         """PTX for a GPU older than any that ptxgen knows counts as PTX for the oldest."""
         name = self.manifest.target if self.manifest else self.module.target
-        return TARGETS[0] if re.fullmatch(r"sm_([1-6]\d|7[02])", name) else get_target(name)
+        return TARGETS[0] if re.fullmatch(r"sm_([1-6]\d|7[02])", name) else target_named(name)
 
     def with_line_info(self) -> "Program":
         """The same program with `.loc` lines, so that profilers show the Python source."""

@@ -1,12 +1,14 @@
 """The targets that ptxas lists from sm_75 on, and their limits."""
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from attrs import frozen
 
-from ptxgen.errors import InputError, unknown
+from ptxgen.errors import InputError, nearest, unknown
+from ptxgen.isa.gpus import GPUS, capability_of
 
 WARP_SIZE = 32
 MAX_CLUSTER = 8
@@ -112,12 +114,26 @@ _BY_NAME = {target.name: target for target in TARGETS}
 DEFAULT_TARGET = _BY_NAME["sm_120a"]
 
 
+def target_named(name: str) -> Target:
+    """As PTX spells it, and in no other way."""
+    if name not in _BY_NAME:
+        raise unknown("target", name, _BY_NAME)
+    return _BY_NAME[name]
+
+
 def get_target(target: Target | str) -> Target:
+    """As people type it: sm_120a, SM120A, 12.0a, or a GPU such as "RTX 5090", which stands for its richest target."""
     if isinstance(target, Target):
         return target
-    if target not in _BY_NAME:
-        raise unknown("target", target, _BY_NAME)
-    return _BY_NAME[target]
+    typed = re.sub(r"[\s_-]", "", str(target).lower())
+    number = re.fullmatch(r"(?:sm|compute)?(\d+)\.?(\d[af]?)", typed)
+    if found := _BY_NAME.get(f"sm_{number[1]}{number[2]}") if number else target_for_gpu(capability_of(typed) or 0):
+        return found
+    guess = nearest(str(target), [*_BY_NAME, *GPUS])
+    raise InputError(
+        f"Unknown target {target!r}.{f' Did you mean {guess!r}?' if guess else ''}\n"
+        f"Name a GPU, such as rtx5090 or h100, or choose from: {', '.join(_BY_NAME)}."
+    )
 
 
 def target_for_gpu(sm: int) -> Target | None:

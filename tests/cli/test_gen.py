@@ -52,7 +52,7 @@ def test_gen_builds_a_users_kernel_from_a_file_saved_on_windows(cli):
         ("gemm_nvfp4 --target sm_90a", "for example sm_120a"),
         ("gemm_nvfp4 --target sm_75", "for example sm_120a"),
         ("gemm_nvpf4 --target sm_120a", "Did you mean 'gemm_nvfp4'"),
-        ("gemm_nvfp4 --target sm120a", "Did you mean 'sm_120a'"),
+        ("gemm_nvfp4 --target sm_120aa", "Did you mean 'sm_120a'"),
         ("gemm_nvfp4 --target sm_120a -p stage=2", "Did you mean 'stages'"),
         ("gemm_nvfp4 --target sm_120a -p out_dtype=fp16", "Did you mean 'f16'"),
         ("gemm_nvfp4 --target sm_120a -p stages=many", "Choose from: 2, 3, 4, 5"),

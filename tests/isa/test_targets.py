@@ -48,7 +48,35 @@ def test_a_gpu_gets_the_richest_target_that_it_runs(sm, name):
     assert str(target_for_gpu(sm)) == name
 
 
-@pytest.mark.parametrize("typed", ["sm120a", "SM_120A", "sm_120aa"])
-def test_an_unknown_target_is_given_the_nearest(typed):
-    with pytest.raises(InputError, match="Did you mean 'sm_120a'"):
+TYPED = {
+    "sm_120a": "sm120a|SM_120A|12.0a|120a| sm-120a |compute_120a|rtx5090|NVIDIA GeForce RTX 5070 Ti Laptop GPU",
+    "sm_120": "12.0|sm120",
+    "sm_100f": "10.0f",
+    "sm_90a": "h100|NVIDIA H100 80GB HBM3|H20|GH200 480GB",
+    "sm_89": "8.9|89|L4|l40s|rtx4070tisuper|NVIDIA RTX 5000 Ada Generation",
+    "sm_86": "a10|RTX A6000",
+    "sm_80": "NVIDIA A100-SXM4-80GB|a100 40gb",
+    "sm_75": "Tesla T4",
+}
+
+
+@pytest.mark.parametrize("name", TYPED)
+def test_a_target_may_be_typed_as_people_do(name):
+    assert {get_target(typed).name for typed in TYPED[name].split("|")} == {name}
+
+
+@pytest.mark.parametrize("typed", ["", "12", "1.20", "sm_80a", "sm_70", "v100", "a1000", "rtx5000", "h100,a100", None])
+def test_what_is_no_target_is_not_guessed_at(typed):
+    with pytest.raises(InputError, match="Name a GPU"):
         get_target(typed)
+
+
+@pytest.mark.parametrize(("typed", "guess"), [("sm_120aa", "sm_120a"), ("rxt5090", "rtx5090")])
+def test_an_unknown_target_is_given_the_nearest(typed, guess):
+    with pytest.raises(InputError, match=f"Did you mean '{guess}'"):
+        get_target(typed)
+
+
+def test_ptx_must_spell_its_target_as_ptxas_wants_it():
+    with pytest.raises(InputError, match="Did you mean 'sm_80'"):
+        _ = Program(".version 7.0\n.target SM80").target
