@@ -14,7 +14,7 @@ from ptxgen.builder.kernel import Kernel
 from ptxgen.builder.origin import authors_traceback
 from ptxgen.errors import InputError, PtxgenError, TargetError, unknown
 from ptxgen.ir.program import Manifest, ParamValue, Program
-from ptxgen.isa.targets import Target
+from ptxgen.isa.targets import DEFAULT_TARGET, Target
 
 Params = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set a parameter of the kernel.")
@@ -65,6 +65,17 @@ def build(name: str, target: Target, settings: list[str] | None) -> Program:
         return catalogue()[name]._build_from_text(target, texts)
     with _users_code():
         return _kernel_in(Path(file), function)._build_from_text(target, texts)
+
+
+def program_of(subject: str, gpu: Target | None, params: list[str] | None) -> Program:
+    """`subject` is a kernel or a PTX file."""
+    path = Path(subject)
+    is_file = path.suffix.lower() == ".ptx" or (path.suffix != ".py" and subject not in catalogue() and path.is_file())
+    if not is_file:
+        return build(subject, gpu or DEFAULT_TARGET, params)
+    if params:
+        raise InputError("-p sets the parameters of a kernel; a PTX file has none.")
+    return Program.read(path)
 
 
 def asked_for(kernel: Kernel, manifest: Manifest, settings: list[str] | None) -> dict[str, ParamValue | None]:

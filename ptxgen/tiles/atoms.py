@@ -105,14 +105,14 @@ class MmaAtom:
         given = (int(word[-2]) for word in self._words if word.startswith("scale_vec::"))
         return next(given, 1 if self.in_bytes else 2) if "block_scale" in self._words else 0
 
-    def _per_register(self, operand: str) -> int:
-        return 4 if self.in_bytes else max(1, 32 // bits_in_tile(self.elements[operand]))
+    def per_register(self, operand: str) -> int:
+        return 4 if self.in_bytes and operand != "c" else max(1, 32 // bits_in_tile(self.elements[operand]))
 
     def operand(self, name: str) -> tuple[Layout, tuple[int, int]]:
         """The layout from (lane, value), and the shape, of "a", "b", "c" or "metadata". A sparse A is the kept half."""
         m, n, k = self.shape
         if name == "metadata":
-            per_register = self._per_register("a")
+            per_register = self.per_register("a")
             groups = k // {1: 2, 8: 8}.get(per_register, 4)
             return fragments.metadata(groups, wide=per_register <= 2), (m, groups)
         if name == "c":
@@ -125,7 +125,7 @@ class MmaAtom:
         if self._quartered:
             order = [word for word in self._words if role(word) == "layout"][name == "b"]
             return fragments.quartered_operand(name == "a", along_k=(order == "row") == (name == "a")), shape
-        return fragments.operand(*shape, self._per_register(name)), shape
+        return fragments.operand(*shape, self.per_register(name)), shape
 
     @cached_property
     def call(self) -> tuple[str, str, dict[str, Any]]:

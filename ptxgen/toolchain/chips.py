@@ -1,5 +1,7 @@
 """The constants of the speed model. None was measured here."""
 
+from typing import Any
+
 from attrs import evolve, frozen
 
 from ptxgen.errors import unknown
@@ -29,25 +31,15 @@ class Chip:
         return evolve(self, sms=sms, **{name: getattr(self, name) * sms / self.sms for name in rates})
 
 
-_ROWS = {
-    "a100": ("sm_80", 108, 1.410, 2039, 40, 312, 624, 312, 312, "NVIDIA's figures for the A100 SXM of 80 GB"),
-    "rtx3090": ("sm_86", 82, 1.695, 936, 6, 71, 284, 71, 71, "NVIDIA's figures for GA102"),
-    "rtx4090": ("sm_89", 128, 2.520, 1008, 72, 165.2, 660.6, 330.3, 165.2, "NVIDIA's figures for AD102"),
-    "h100": ("sm_90a", 132, 1.830, 3352, 50, 989.4, 1978.9, 1978.9, 989.4, "NVIDIA's figures for the H100 SXM5"),
-    "rtx5090": (
-        "sm_120a",
-        170,
-        2.407,
-        1792,
-        96,
-        209.5,
-        838,
-        838,
-        1676,
-        "NVIDIA's figures for GB202; fp8 as block-scaled",
-    ),
+# name: SMs, GHz, memory in GB/s, L2 in MiB, the rates of 16 bits, int8, fp8 and fp4; the source.
+_ROWS: dict[str, tuple[Any, ...]] = {
+    "a100": (108, 1.410, 2039, 40, 312, 624, 312, 312, "NVIDIA's figures for the A100 SXM of 80 GB"),
+    "rtx3090": (82, 1.695, 936, 6, 71, 284, 71, 71, "NVIDIA's figures for GA102"),
+    "rtx4090": (128, 2.520, 1008, 72, 165.2, 660.6, 330.3, 165.2, "NVIDIA's figures for AD102"),
+    "h100": (132, 1.830, 3352, 50, 989.4, 1978.9, 1978.9, 989.4, "NVIDIA's figures for the H100 SXM5"),
+    "rtx5090": (170, 2.407, 1792, 96, 209.5, 838, 838, 1676, "NVIDIA's figures for GB202; fp8 as block-scaled"),
 }
-CHIPS = {name: Chip(name, get_target(target), *rest) for name, (target, *rest) in _ROWS.items()}  # type: ignore[arg-type]
+CHIPS = {name: Chip(name, get_target(name), *row) for name, row in _ROWS.items()}
 
 SHARED_BYTES_PER_CLOCK = 128
 """Of an SM: 32 banks of 4 bytes, as the CUDA programming guide has it."""

@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from attrs import frozen
@@ -15,9 +16,33 @@ _LINE = re.compile(r"^(?P<label>\.L\w+):|^\s+/\*\w+\*/\s+(?:@\S+\s+)?(?P<opcode>
 
 @frozen
 class MainLoop:
-    """How often each SASS opcode stands in a loop."""
+    """Each instruction of a loop, as its opcode and the rest."""
 
-    mix: Counter[str]
+    instructions: Sequence[tuple[str, str]]
+
+    @property
+    def mix(self) -> Counter[str]:
+        return Counter(opcode for opcode, _ in self.instructions)
+
+    @property
+    def shared_bytes(self) -> int:
+        """What a thread loads from shared memory, which `wgmma` does not count toward."""
+        return sum(_loaded_bytes(opcode, rest) for opcode, rest in self.instructions)
+
+    @property
+    def leads(self) -> list[int]:
+        """For each `ldmatrix`, the MMAs that are issued between it and the first use of what it loads."""
+        found = []
+        for position, (opcode, rest) in enumerate(self.instructions):
+            if opcode == "LDSM":
+                first, lead = _registers(rest)[0], 0
+                loaded = set(range(first, first + _loaded_bytes(opcode, rest) // 4))
+                for later, operands in [*self.instructions[position + 1 :], *self.instructions[:position]]:
+                    if loaded & set(_registers(operands)[1:]):
+                        break
+                    lead += later.endswith("MMA")
+                found.append(lead)
+        return found
 
     @property
     def mmas(self) -> int:
@@ -32,6 +57,17 @@ class MainLoop:
         return self.others / self.mmas
 
 
+def _registers(operands: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\bR(\d+)", operands)]
+
+
+def _loaded_bytes(opcode: str, rest: str) -> int:
+    last = rest.partition(" ")[0].rpartition(".")[2]
+    if opcode == "LDSM":
+        return 4 * {"4": 4, "2": 2}.get(last, 1)
+    return (int(last.lstrip("US")) // 8 if re.fullmatch(r"[US]?\d+", last) else 4) if opcode == "LDS" else 0
+
+
 def disassemble(cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "input.cubin").write_bytes(cubin)
@@ -41,25 +77,34 @@ def disassemble(cubin: bytes) -> str:
     return done.stdout
 
 
-def main_loop(sass: str) -> MainLoop:
-    """The shortest stretch from a label to a branch back to it that holds an MMA."""
-    opcodes: list[str] = []
+def loops_in(sass: str) -> list[MainLoop]:
+    """Each stretch from a label to a branch back to it."""
+    instructions: list[tuple[str, str]] = []
     starts: dict[str, int] = {}
     loops = []
     for line in _LINE.finditer(sass):
         if line["label"]:
-            starts[line["label"]] = len(opcodes)
+            starts[line["label"]] = len(instructions)
             continue
-        opcodes.append(line["opcode"])
+        instructions.append((line["opcode"], line["rest"]))
         destination = re.search(r"\.L\w+(?=\))", line["rest"])
         if line["opcode"] == "BRA" and destination and destination[0] in starts:
-            loops.append(MainLoop(Counter(opcodes[starts[destination[0]] :])))
-    if not any(loop.mmas for loop in loops):
+            loops.append(MainLoop(instructions[starts[destination[0]] :]))
+    return loops
+
+
+def main_loop(sass: str) -> MainLoop:
+    """The shortest loop that holds an MMA."""
+    if not (loops := [loop for loop in loops_in(sass) if loop.mmas]):
         raise ToolError("The SASS has no loop with an MMA in it.")
-    return min((loop for loop in loops if loop.mmas), key=lambda loop: loop.mix.total())
+    return min(loops, key=lambda loop: len(loop.instructions))
+
+
+def code_by_kernel(sass: str) -> dict[str, str]:
+    _, *parts = re.split(r"^\.text\.(\S+):$", sass, flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
 def opcodes_by_kernel(sass: str) -> dict[str, list[str]]:
-    _, *parts = re.split(r"^\.text\.(\S+):$", sass, flags=re.MULTILINE)
-    codes = ([line["opcode"] for line in _LINE.finditer(code) if line["opcode"]] for code in parts[1::2])
-    return dict(zip(parts[::2], codes, strict=True))
+    codes = code_by_kernel(sass).items()
+    return {name: [line["opcode"] for line in _LINE.finditer(code) if line["opcode"]] for name, code in codes}

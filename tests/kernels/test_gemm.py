@@ -62,7 +62,9 @@ def check(device, plan, m, n, depth, batches=1, grid=None, split_tiles=0, launch
         given |= zip(operand_names(name), buffers_for(value, Route(kind), value.shape, device, IN_NUMPY), strict=False)
     for _ in range(launches):
         product.launch(given | {"out": (out := device.empty((batches, m, n), "f32"))})
+        profile = getattr(device, "last_profile", {})
         assert_is_product(out.numpy(), x, w)
+    return profile
 
 
 @pytest.fixture
@@ -110,7 +112,9 @@ def random_cases(seed, target, a, b):
         m, n = (int(random.choice([1, t - 1, t, t + 1, random.integers(1, 3 * t)])) for t in (tile_m, tile_n))
         unit, trip = max(plan.a.inner_group, plan.b.inner_group, 16), plan.trip_k
         depth = int(random.choice([unit, trip, trip + unit, unit * random.integers(1, 6 * trip // unit)]))
-        batches = 1 if plan.a.inner_group or plan.b.inner_group or "x" in b or "block" in b else int(random.integers(1, 3))
+        batches = (
+            1 if plan.a.inner_group or plan.b.inner_group or "x" in b or "block" in b else int(random.integers(1, 3))
+        )
         tiles = Launch.tiles_of(plan, Problem(m, n, depth, batches))
         yield plan, m, n, depth, batches, int(random.integers(1, 8)), more["split"] * int(random.integers(tiles + 1))
 
@@ -130,8 +134,7 @@ def test_every_pair_of_operands_is_right_on_random_tiles_shapes_and_schedules(on
 @pytest.mark.parametrize(("target", "a", "b"), [*USUAL, *(pytest.param(*x, marks=pytest.mark.full) for x in OTHERS)])
 def test_there_is_no_bank_conflict_and_every_sector_is_used(target, a, b):
     device, plan = Simulator(target, profile=True), planned(target, a, b, align=8)
-    check(device, plan, plan.options.tile_m, plan.options.tile_n, max(256, plan.trip_k))
-    lines = device.last_profile.values()
+    lines = check(device, plan, plan.options.tile_m, plan.options.tile_n, max(256, plan.trip_k)).values()
     assert sum(line.bank_conflicts for line in lines) == 0
     traffic = [line for line in lines if line.spelling.startswith(("cp.async.c", "st.global"))]
     assert sum(line.sectors_used for line in traffic) == sum(line.sectors_moved for line in traffic) > 0
@@ -160,7 +163,7 @@ def test_the_main_loop_is_lean(kernel, target, most):
 def test_a_step_has_one_barrier_and_loads_its_fragments_among_the_mmas_before(kernel, target):
     loop = main_loop(disassemble(assemble(kernel.build(target, pipeline="cp_async")).cubin))
     assert loop.mix["BAR"] == 1
-    assert loop.least_mmas_after_a_load >= 4
+    assert min(loop.leads) >= 4
 
 
 def test_the_main_instruction_is_the_one_that_triton_witnesses():
@@ -177,7 +180,9 @@ def test_hopper_multiplies_with_wgmma_that_ptxas_does_not_serialise(kernel):
 
 
 def test_the_manifest_gives_the_choices_that_were_made():
-    assert kernels.gemm_int8.build("sm_80").manifest.params == asdict(planned("sm_80", "int8", "int8", out_dtype="bf16", align=8).options)
+    assert kernels.gemm_int8.build("sm_80").manifest.params == asdict(
+        planned("sm_80", "int8", "int8", out_dtype="bf16", align=8).options
+    )
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,9 @@ def test_batched_flat_and_empty_operands_follow_numpy(sim, kind, x, w):
 )
 def test_the_epilogue_scales_adds_activates_and_adds(device, activation, m, n, extra):
     x, w, bias, residual = operand("bf16", m, 64), operand("bf16", n, 64), operand(extra, n), operand(extra, m, n)
-    y = ops.matmul(x, w, bias=bias, activation=activation, residual=residual, alpha=0.01, out_dtype="f32", device=device)
+    y = ops.matmul(
+        x, w, bias=bias, activation=activation, residual=residual, alpha=0.01, out_dtype="f32", device=device
+    )
     sums, bound = (0.01 * each for each in product_and_bound(x, w))
     before, after = sums + bias.astype(float), residual.astype(float)
     slack = 1.2 * bound + 2.0**-21 * (np.abs(before) + np.abs(after))

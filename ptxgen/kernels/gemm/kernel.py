@@ -62,7 +62,9 @@ class Gemm(Kernel):
         def body(k: Builder, *values: Any) -> None:
             gemm(k, plan, {argument.name: value for argument, value in zip(arguments, values, strict=True)})
 
-        return Variant(asdict(plan.options), arguments, Bounds(block=plan.block, min_blocks=plan.blocks), body)
+        grid = f"cdiv(m, {plan.options.tile_m}) * cdiv(n, {plan.options.tile_n}) * batches"
+        bounds = Bounds(block=plan.block, min_blocks=plan.blocks, grid=grid)
+        return Variant(asdict(plan.options), arguments, bounds, body)
 
 
 def _of_two(name: str, what: str) -> Gemm:

@@ -1,0 +1,144 @@
+"""`ptxgen inspect`."""
+
+import json
+import math
+import textwrap
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from attrs import asdict
+
+from ptxgen.cli.resolve import AsJson, Params, asked_for, catalogue, program_of
+from ptxgen.cli.workloads import made_up, shape_for
+from ptxgen.errors import InputError
+from ptxgen.ir.program import Program
+from ptxgen.isa.targets import DEFAULT_TARGET, Target, as_dim3, get_target
+from ptxgen.toolchain.census import Census, take_census
+from ptxgen.toolchain.chips import CHIPS, Chip, get_chip
+
+if TYPE_CHECKING:
+    from ptxgen.kernels.gemm.launch import Launch
+
+Report = dict[str, Any]
+_RUNNERS_UP = 4
+
+
+def inspect(
+    subject: Annotated[str, typer.Argument(metavar="KERNEL|FILE.ptx", help="A kernel, or anyone's PTX.")],
+    target: Annotated[
+        str | None, typer.Option("--target", "-t", help=f"Default: the GPU's, a file's own, or {DEFAULT_TARGET}.")
+    ] = None,
+    params: Params = None,
+    gpu: Annotated[str | None, typer.Option(help=f"Model a library kernel on one of {', '.join(CHIPS)}.")] = None,
+    shape: Annotated[str | None, typer.Option(metavar="M,N,K", help="The size of its work, for the model.")] = None,
+    threads: Annotated[int | None, typer.Option(min=1, max=1024, help="Of a block, if the PTX does not say.")] = None,
+    shared: Annotated[int | None, typer.Option(min=0, help="Dynamic shared bytes, which PTX does not give.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Count registers, spills, shared memory, occupancy and the main loop's SASS; model the time on a named GPU."""
+    chip = get_chip(gpu) if gpu else None
+    if (shape and not chip) or (
+        chip and (subject not in catalogue() or (target and get_target(target) != chip.target))
+    ):
+        raise InputError(
+            "The model takes a library kernel, --gpu and --shape, and no other --target than that GPU's.\n"
+            "For a GEMM of your own, model the library's at the same tile: -p tile_m=128 -p tile_n=128."
+        )
+    chosen = get_target(target) if target else chip.target if chip else None
+    program, model = program_of(subject, chosen, params), None
+    if chip:
+        program, model = _modelled(subject, program, chip, params, shape)
+    kernels = {name: _counts(each) for name, each in take_census(program, chosen, threads, shared).items()}
+    if model and "blocks" in model and "wave_fill" not in model:
+        slots = model["sms"] * kernels[subject]["blocks_per_sm"]
+        model["wave_fill"] = model["blocks"] / slots / math.ceil(model["blocks"] / slots)
+    if as_json:
+        print(json.dumps({"target": str(chosen or program.target), "kernels": kernels, "model": model}, indent=2))
+        return
+    for name, counts in kernels.items():
+        _print_counts(f"{name} for {chosen or program.target}", counts)
+    if model:
+        _print_model(model)
+
+
+def _counts(census: Census) -> Report:
+    loop, fields = census.loop, ("shared_bytes", "threads", "blocks_per_sm", "occupancy")
+    return {
+        **asdict(census.usage),
+        **{name: getattr(census, name) for name in fields},
+        "mix": dict(census.whole.most_common()),
+        "main_loop": loop and {"mmas": loop.mmas, "others": loop.others, "mix": dict(loop.mix.most_common())},
+    }
+
+
+def _modelled(name: str, program: Program, chip: Chip, params: Params, shape: str | None) -> tuple[Program, Report]:
+    """The build that would run at that shape, and its bounds."""
+    from ptxgen.kernels.gemm.kernel import Gemm
+    from ptxgen.kernels.gemm.launch import Problem
+    from ptxgen.kernels.gemm.options import Options
+    from ptxgen.toolchain.roofline import candidates, estimate
+
+    kernel, manifest = catalogue()[name], program.manifest
+    assert manifest
+    head = {"gpu": chip.name, "sms": chip.sms, "shape": (size := shape_for(name, shape))}
+    if not isinstance(kernel, Gemm):
+        launch, _ = made_up(name, chip, manifest, params, shape)
+        moved = sum(getattr(argument, "nbytes", 0) for argument in launch.arguments)
+        bounds = {"memory": moved / chip.memory_gb_per_s / 1e3, "tensor": launch.operations / chip.half_rate / 1e6}
+        blocks = math.prod(as_dim3("grid", launch.grid, 0, Target.max_grid))
+        model = {"blocks": blocks, "traffic": {"memory": moved}, "bounds": {k: v for k, v in bounds.items() if v}}
+        program = kernel.build(chip.target, **{**manifest.params, **launch.params})
+        return program, head | model | {"binds": max(bounds, key=bounds.__getitem__)}
+    options: Any = asked_for(kernel, manifest, params)
+    best, *others = candidates(Options(**options), Problem(*size).checked(), chip)
+    found = estimate(best, chip)
+    ranked = {_schedule(each): estimate(each, chip).total for each in [best, *others[:_RUNNERS_UP]]}
+    model = asdict(found) | {"blocks": best.grid, "binds": found.binds, "total": found.total, "candidates": ranked}
+    return kernel.build(chip.target, **asdict(best.plan.options)), head | model
+
+
+def _schedule(launch: "Launch") -> str:
+    options, split = launch.plan.options, f", {launch.split_tiles} split along K" * bool(launch.split_tiles)
+    tile = f"{options.tile_m}x{options.tile_n}x{options.tile_k}"
+    return f"{tile}, {options.stages} stages by {options.pipeline}, {launch.tiles} tiles on {launch.grid} blocks{split}"
+
+
+def _row(name: str, text: str) -> None:
+    print(textwrap.fill(text, 120, initial_indent=f"  {name:<15}", subsequent_indent=" " * 17))
+
+
+def _mix(mix: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {opcode}" for opcode, count in mix.items())
+
+
+def _print_counts(title: str, counts: Report) -> None:
+    print(title)
+    _row(
+        "registers",
+        "{registers}, with {spill_bytes} bytes of spills and {local_bytes} of local memory".format(**counts),
+    )
+    _row("shared memory", f"{counts['shared_bytes']} bytes")
+    known = "{blocks_per_sm} of its blocks of {threads} threads fit on an SM: {occupancy:.0%} of the warps"
+    _row("occupancy", known.format(**counts) if counts["threads"] else "unknown; give the block's size with --threads")
+    _row("instructions", str(sum(counts["mix"].values())))
+    if not (loop := counts["main_loop"]):
+        _row("no loop", _mix(counts["mix"]))
+        return
+    mmas, others = loop["mmas"], loop["others"]
+    _row("main loop", f"{mmas} MMAs and {others} others: {others / mmas:.2f} per MMA" if mmas else f"{others}, no MMA")
+    _row("", _mix(loop["mix"]))
+
+
+def _print_model(model: Report) -> None:
+    size = "x".join(map(str, model["shape"]))
+    print(f"\nA model, not a measurement: {size} on the {model['sms']} SMs of {model['gpu']}")
+    _row("wave fill", f"{model['wave_fill']:.0%}, with {model['blocks']} blocks")
+    for name, time in model["bounds"].items():
+        moved = f"  {model['traffic'][name] / 1e6:.1f} MB" if name in model["traffic"] else ""
+        peak = f"  {model['peak']:.1f} µs with every SM at its peak" if name == "tensor" and "peak" in model else ""
+        _row(name, f"{time:.1f} µs{moved}{peak}" + "  (this binds)" * (name == model["binds"]))
+    if "candidates" in model:
+        _row("not hidden", f"{model['exposed']:.1f} µs of first loads, last stores and partial sums")
+        for number, (schedule, time) in enumerate(model["candidates"].items()):
+            _row(("chosen", "next best", "")[min(number, 2)], f"{time:.1f} µs  {schedule}")

@@ -1,0 +1,33 @@
+"""From `--shape` to a library kernel's work."""
+
+from typing import TYPE_CHECKING
+
+from ptxgen.cli.resolve import Params, asked_for, catalogue, sizes
+from ptxgen.errors import InputError
+from ptxgen.ir.program import Manifest
+
+if TYPE_CHECKING:
+    from ptxgen.diagnostics.workloads.base import Launch
+    from ptxgen.toolchain.chips import Chip
+
+
+def shape_for(kernel: str, text: str | None) -> list[int]:
+    from ptxgen.diagnostics.workloads import WORKLOADS
+
+    usual = WORKLOADS[kernel].to_time
+    size = sizes("--shape", text, 8) if text else list(usual)
+    if len(size) != len(usual) or 0 in size:
+        raise InputError(f"The shape of {kernel} is {len(usual)} sizes from 1 up, such as {','.join(map(str, usual))}.")
+    return size
+
+
+def made_up(
+    kernel: str, chip: "Chip", manifest: Manifest, params: Params, shape: str | None
+) -> "tuple[Launch, list[int]]":
+    from ptxgen.diagnostics.workloads import WORKLOADS
+
+    size = shape_for(kernel, shape)
+    try:
+        return WORKLOADS[kernel].make(chip, asked_for(catalogue()[kernel], manifest, params), *size), size
+    except (MemoryError, OverflowError):
+        raise InputError(f"A shape of {size} does not fit in memory; choose a smaller one.") from None
