@@ -12,23 +12,12 @@ from numpy.typing import NDArray
 
 import ptxgen
 from ptxgen import checkpoints, ops
-from ptxgen.errors import InputError, PtxgenError, TargetError
-from ptxgen.kernels import absmax, dequantize_nvfp4, gemm_nvfp4, quantize_nvfp4
+from ptxgen.errors import InputError, PtxgenError
+from ptxgen.kernels import absmax, dequantize_nvfp4, gemm_nvfp4, gemm_w4a16, quantize_nvfp4
 
 TOKENS = 130
-K_MULTIPLE = 64
+K_MULTIPLE = 16
 FLOATS = "bfloat16", "float16", "float32"
-
-
-def choose_device() -> ptxgen.Device:
-    """The default device, unless it lacks the GEMM's instructions."""
-    device = ptxgen.get_device()
-    try:
-        gemm_nvfp4.build(device.target)
-    except TargetError:
-        print(f"{device} has no block-scaled mma.sync, so the simulator runs the demo.")
-        return ptxgen.get_device("sim")
-    return device
 
 
 def preference(name: str) -> tuple[bool, bool, str]:
@@ -52,10 +41,10 @@ def demo(model: str, folder: Path) -> bool:
     random = np.random.default_rng(0)
     name, w = real_weights(model) if model else ("seeded", random.normal(size=(384, 576)).astype(ml_dtypes.bfloat16))
     x = random.normal(size=(TOKENS, w.shape[1])).astype(ml_dtypes.bfloat16)
-    device = choose_device()
+    device = ptxgen.get_device()
 
     folder.mkdir(parents=True, exist_ok=True)
-    for kernel in (absmax, quantize_nvfp4, dequantize_nvfp4, gemm_nvfp4):
+    for kernel in (absmax, quantize_nvfp4, dequantize_nvfp4, gemm_nvfp4 if device.target.family == 120 else gemm_w4a16):
         path = folder / f"{kernel.name}.ptx"
         path.write_text(kernel.build(device.target).ptx)
         if subprocess.run([sys.executable, "-m", "ptxgen", "check", str(path)]).returncode:

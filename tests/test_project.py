@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 import subprocess
 import sys
 
@@ -42,6 +43,11 @@ def test_importing_ptxgen_does_not_import_numpy():
 
 def test_the_first_example_prints_its_result():
     assert python("examples/scale_to_fp8.py").stdout == "[0.5 1.125 -1.5 448]\n"
+
+
+@pytest.mark.parametrize("name", ["nvfp4_gemm", "low_rank"])
+def test_a_gemm_among_the_examples_is_right_but_for_its_rounding_to_bf16(name):
+    assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]() < 2**-8
 
 
 def test_the_demo_runs_a_layer_from_a_folder(tmp_path):

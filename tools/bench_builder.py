@@ -73,7 +73,7 @@ _COLD = {
         "from ptxgen.kernels import gemm_nvfp4; from ptxgen.toolchain.ptxas import assemble",
         "assemble(gemm_nvfp4.build('sm_120a', tile_n=256, stages=3, out_dtype='f32'))",
     ),
-    "Triton": ("from triton_gemm import triton_ptx", "triton_ptx(256, 8, 3, True)"),
+    "Triton": ("from triton_gemm import Config, compiled", "compiled('nvfp4', 120, Config())"),
 }
 
 

@@ -63,9 +63,10 @@ def gemm() -> tuple[float, float, float]:
 
     def simulated(sanitize: bool) -> float:
         sim = Simulator(sanitize=sanitize)
-        function, out = sim.load(gemm_nvfp4.build(sim.target, out_dtype="f32")), sim.empty((M, N), "f32")
+        program = gemm_nvfp4.build(sim.target, out_dtype="f32", pipeline="cp_async")
+        function, out = sim.load(program), sim.empty((M, N), "f32")
         arrays = [sim.array(x) for q in (a, b) for x in (q.data, q.stored_scales.view("u1"), q.global_scale)]
-        seconds = best(lambda: function.launch(out, *arrays, M, N, K, grid=M // 128 * N // 256), 2)
+        seconds = best(lambda: function.launch(out, *arrays, M, N, K, 1, 1.0), 2)
         np.testing.assert_allclose(out.numpy(), expected, atol=1e-3)
         return seconds
 

@@ -1,72 +1,129 @@
-"""The peer: an NVFP4 GEMM on Triton's `tl.dot_scaled`, compiled with no GPU. It has no edge masks."""
+"""The peer: GEMMs on Triton's `tl.dot` and `tl.dot_scaled`, compiled with no GPU. They have no edge masks."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-TILE_M = TILE_K = 128
+
+class Operands(NamedTuple):
+    """`format` is as `dot_scaled` names it."""
+
+    stored: str
+    bits: int
+    format: str = ""
+    group: int = 0
+    scale: str = "u8"
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _scale_pointers(
-    scales: tl.tensor, first_row: tl.tensor, depth: tl.tensor, rows: tl.constexpr, interleaved: tl.constexpr
-) -> tl.tensor:
-    if interleaved:  # Two atoms of 512 bytes for each 128 rows.
-        blocks = first_row // 128 + tl.arange(0, rows // 128)
-        pointers = scales + blocks[:, None] * (depth * 8) + tl.arange(0, 1024)[None, :]
+KINDS = {
+    "nvfp4": Operands("u8", 4, "e2m1", 16, "fp8e4nv"),
+    "mxfp4": Operands("u8", 4, "e2m1", 32),
+    "mxfp8": Operands("fp8e4nv", 8, "e4m3", 32),
+    "fp8": Operands("fp8e4nv", 8),
+    "int8": Operands("i8", 8),
+    "bf16": Operands("bf16", 16),
+}
+
+
+class Config(NamedTuple):
+    """With `tma`, tensor descriptors load the operands and any interleaved scales."""
+
+    tile_m: int = 128
+    tile_n: int = 256
+    tile_k: int = 128
+    stages: int = 3
+    interleaved: bool = True
+    tma: bool = False
+
+    @property
+    def warps(self) -> int:
+        return self.tile_m * self.tile_n // 4096
+
+
+@triton.jit
+def _scale_pointers(scales, first, steps, rows: tl.constexpr, groups: tl.constexpr, interleaved: tl.constexpr):
+    if interleaved:  # A step has an atom of 512 bytes for each 128 rows and 4 groups.
+        blocks = first // 128 + tl.arange(0, rows // 128)
+        pointers = scales + blocks[:, None] * (steps * (128 * groups)) + tl.arange(0, 128 * groups)[None, :]
     else:
-        pointers = scales + (first_row + tl.arange(0, rows))[:, None] * (depth // 16) + tl.arange(0, 8)[None, :]
+        pointers = scales + (first + tl.arange(0, rows))[:, None] * (steps * groups) + tl.arange(0, groups)[None, :]
     return pointers
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _load_scales(pointers: tl.tensor, rows: tl.constexpr, interleaved: tl.constexpr) -> tl.tensor:
-    scales = tl.load(pointers)
+@triton.jit
+def _by_rows(scales, rows: tl.constexpr, groups: tl.constexpr, interleaved: tl.constexpr):
     if interleaved:
-        scales = scales.reshape(rows // 128, 2, 32, 4, 4).trans(0, 3, 2, 1, 4).reshape(rows, 8)
+        scales = scales.reshape(rows // 128, groups // 4, 32, 4, 4).trans(0, 3, 2, 1, 4).reshape(rows, groups)
     return scales
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _gemm(
-    out: tl.tensor,
-    a: tl.tensor,
-    a_scales: tl.tensor,
-    b: tl.tensor,
-    b_scales: tl.tensor,
-    n: tl.tensor,
-    steps: tl.tensor,
+    out,
+    a,
+    a_scales,
+    b,
+    b_scales,
+    n,
+    steps,
+    tile_m: tl.constexpr,
     tile_n: tl.constexpr,
+    width: tl.constexpr,
+    groups: tl.constexpr,
+    format: tl.constexpr,
     interleaved: tl.constexpr,
-) -> None:
-    depth = steps * 128  # Passed this way, Triton knows that rows are aligned.
-    first_row, first_column = tl.program_id(0) * 128, tl.program_id(1) * tile_n
-    rows, columns, along_k = first_row + tl.arange(0, 128), first_column + tl.arange(0, tile_n), tl.arange(0, 64)
-    a += rows[:, None] * (steps * 64) + along_k[None, :]
-    b += columns[None, :] * (steps * 64) + along_k[:, None]
-    a_scales = _scale_pointers(a_scales, first_row, depth, 128, interleaved)
-    b_scales = _scale_pointers(b_scales, first_column, depth, tile_n, interleaved)
-    total = tl.zeros((128, tile_n), tl.float32)
-    for _ in range(steps):
-        scale_a, scale_b = _load_scales(a_scales, 128, interleaved), _load_scales(b_scales, tile_n, interleaved)
-        total = tl.dot_scaled(tl.load(a), scale_a, "e2m1", tl.load(b), scale_b, "e2m1", total)
-        a += 64
-        b += 64
-        a_scales += 1024 if interleaved else 8
-        b_scales += 1024 if interleaved else 8
+    tma: tl.constexpr,
+):
+    top, left = tl.program_id(0) * tile_m, tl.program_id(1) * tile_n
+    rows, columns, along_k = top + tl.arange(0, tile_m), left + tl.arange(0, tile_n), tl.arange(0, width)
+    if not tma:  # Given the steps and not the depth, Triton knows that rows are aligned.
+        a += rows[:, None] * (steps * width) + along_k[None, :]
+        b += columns[None, :] * (steps * width) + along_k[:, None]
+        if groups:
+            a_scales = _scale_pointers(a_scales, top, steps, tile_m, groups, interleaved)
+            b_scales = _scale_pointers(b_scales, left, steps, tile_n, groups, interleaved)
+    total = tl.zeros((tile_m, tile_n), out.dtype.element_ty)
+    for step in range(steps):
+        if tma:
+            x, w = a.load([top, step * width]), b.load([left, step * width]).T
+        else:
+            x, w = tl.load(a), tl.load(b)
+            a += width
+            b += width
+        if groups:
+            if tma:
+                of_x = a_scales.load([top // 128, step * (groups // 2), 0])
+                of_w = b_scales.load([left // 128, step * (groups // 2), 0])
+            else:
+                of_x, of_w = tl.load(a_scales), tl.load(b_scales)
+                a_scales += 128 * groups if interleaved else groups
+                b_scales += 128 * groups if interleaved else groups
+            of_x, of_w = _by_rows(of_x, tile_m, groups, interleaved), _by_rows(of_w, tile_n, groups, interleaved)
+            total = tl.dot_scaled(x, of_x, format, w, of_w, format, total)
+        else:
+            total = tl.dot(x, w, total, out_dtype=total.dtype)
     tl.store(out + rows[:, None] * n + columns[None, :], total)
 
 
-def triton_ptx(tile_n: int, warps: int, stages: int, interleaved: bool) -> str:
-    """Its arguments: out, a, a_scales, b, b_scales, N, K / 128."""
-    pointers = {"out": "*fp32", "a": "*u8", "a_scales": "*fp8e4nv", "b": "*u8", "b_scales": "*fp8e4nv"}
-    constants = {"tile_n": tile_n, "interleaved": interleaved}
-    signature = pointers | {"n": "i32", "steps": "i32"} | dict.fromkeys(constants, "constexpr")
-    aligned = {(position,): [["tt.divisibility", 16]] for position in range(len(pointers) + 1)}
-    compiled = triton.compile(
-        ASTSource(_gemm, signature, constants, aligned),
-        target=GPUTarget("cuda", 120, 32),
-        options={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True},
+def compiled(kind: str, sm: int, config: Config) -> tuple[str, int]:
+    """The PTX and the shared bytes. Its arguments: out, a, a_scales, b, b_scales, N, K / tile_k."""
+    operands, (tile_m, tile_n, tile_k, stages, interleaved, tma) = KINDS[kind], config
+    width, groups = tile_k * min(8, operands.bits) // 8, operands.group and tile_k // operands.group
+    signature = {"out": "*i32" if kind == "int8" else "*fp32"}
+    for name, rows in [("a", tile_m), ("b", tile_n)]:
+        signature[name] = f"tensordesc<{operands.stored}[{rows},{width}]>" if tma else f"*{operands.stored}"
+        atoms = f"tensordesc<{operands.scale}[{rows // 128},{groups // 2},256]>"
+        signature[f"{name}_scales"] = atoms if tma and groups else f"*{operands.scale}"
+    constants = {"tile_m": tile_m, "tile_n": tile_n, "width": width, "groups": groups, "format": operands.format}
+    constants |= {"interleaved": interleaved, "tma": tma}
+    signature |= {"n": "i32", "steps": "i32"} | dict.fromkeys(constants, "constexpr")
+    hinted = (position for position, text in enumerate([*signature.values()][:6]) if "tensordesc" not in text)
+    made = triton.compile(
+        ASTSource(_gemm, signature, constants, {(position,): [["tt.divisibility", 16]] for position in hinted}),
+        target=GPUTarget("cuda", sm, 32),
+        options={"num_warps": config.warps, "num_stages": stages, "enable_fp_fusion": True},
     )
-    return str(compiled.asm["ptx"])
+    return str(made.asm["ptx"]), made.metadata.shared

@@ -6,11 +6,13 @@ from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.mma import ThreadMma, TiledMma
 from ptxgen.tiles.partition import Partition
 from ptxgen.tiles.pipeline import Feed, Pipeline, TmaPipeline
+from ptxgen.tiles.scales import BlockScales
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.shared_layout import SharedLayout
 from ptxgen.tiles.tensor import GlobalTensor
 
 __all__ = [
+    "BlockScales",
     "Feed",
     "Fragment",
     "GlobalTensor",

@@ -68,6 +68,9 @@ class ThreadCopy:
     def load(self, tile: Tile) -> Fragment:
         return load(self._thread, self.partition, tile)
 
+    def full(self, element: Any, value: float) -> Fragment:
+        return Fragment.full(self._thread, self.partition, element_of(element), value)
+
     def copy(self, source: Tile | Fragment, destination: Tile, *, barrier: Ptr[Any] | None = None) -> None:
         """From global to shared memory it uses `cp.async`: commit, wait and synchronise before reading.
 

@@ -98,6 +98,19 @@ class Pipeline:
             raise BuildError("A pipeline advances only within `with pipeline.run(...)`.")
         return self._refill
 
+    @contextmanager
+    def loop(self, strips: Sequence[GlobalTensor], steps: Index) -> Iterator[list[SharedTile]]:
+        """A device loop that gives each step's tiles. With no steps it takes one, of zeros."""
+        k, steps = self._k, max(1, steps) if is_static(steps) else self._k.max(steps, 1)
+        with self.run(strips, steps):
+            left = k.var(u32, steps, name="steps_left")
+            with k.loop():
+                yield self.tiles
+                left -= 1
+                k.break_(when=left == 0)
+                self.advance()
+            self.finish()
+
     def run(self, strips: Sequence[GlobalTensor], steps: Index) -> AbstractContextManager[None]:
         """Within the block, `tiles` are the first step's, and `advance` is called for each of the others."""
         return self.run_each(nullcontext, lambda _: Feed(strips, steps))

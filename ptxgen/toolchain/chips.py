@@ -49,6 +49,8 @@ L2_BYTES_PER_CLOCK = 24
 """Assumed, for each SM while all are at it."""
 LATENCY_MICROSECONDS = 0.6
 """Assumed, of a load from memory."""
+UNHIDDEN_PART = 0.1
+"""Assumed: how much of the times that do not bind adds to the one that does."""
 
 
 def get_chip(name: str) -> Chip:

@@ -18,6 +18,9 @@ from ptxgen.tiles import wgmma
 from ptxgen.toolchain import chips
 from ptxgen.toolchain.chips import Chip
 
+_FULL = 0.9
+"""The part of the SMs with a block at which a chip counts as filled."""
+
 
 @frozen
 class Estimate:
@@ -40,7 +43,8 @@ class Estimate:
 
     @property
     def total(self) -> float:
-        return self.bounds[self.binds] + self.exposed
+        longest = self.bounds[self.binds]
+        return longest + chips.UNHIDDEN_PART * (sum(self.bounds.values()) - longest) + self.exposed
 
 
 def _rate(plan: Plan, chip: Chip) -> float:
@@ -59,8 +63,7 @@ def estimate(launch: Launch, chip: Chip) -> Estimate:
     result = plan.out_scheme.values.bits / 8 if plan.out_scheme else ELEMENTS[options.out_dtype].bits / 8
 
     whole, resident = launch.tiles - launch.split_tiles, min(launch.grid, chip.sms * plan.blocks)
-    sharers = ceil_div(launch.split_tiles * trips, launch.share) if launch.split_tiles else 0
-    items = ceil_div(whole, min(launch.grid, chip.sms))
+    sharers, items = launch.sharers, ceil_div(whole, min(launch.grid, chip.sms))
     busiest, every = items * trips + ceil_div(sharers, chip.sms) * launch.share, launch.tiles * trips
 
     copied = (options.tile_m * a + options.tile_n * b) * plan.trip_k
@@ -75,7 +78,7 @@ def estimate(launch: Launch, chip: Chip) -> Estimate:
     a_reads = 1 if band * a * depth <= room / 2 else waves_in_band
     b_reads = 1 if (band * a + n * b) * depth <= room else ceil_div(m, band)
     memory = batches * ((m * a * a_reads + n * b * b_reads) * depth + m * n * result)
-    in_flight = min(resident, max(whole, sharers)) * (options.stages - 1) * copied * options.tile_k / plan.trip_k
+    in_flight = min(resident, launch.busy_blocks) * (options.stages - 1) * copied * options.tile_k / plan.trip_k
 
     per_sm, per_trip = chips.SM_BYTES_PER_CLOCK * clocks, 2 * options.tile_m * options.tile_n * plan.trip_k * products
     bounds = {
@@ -115,10 +118,15 @@ def _schedules(plan: Plan, problem: Problem, chip: Chip, *, must_split: bool) ->
     for grid in dict.fromkeys([slots, chip.sms, *(tiles * parts for parts in (2, 3, 4, 8) if tiles * parts < slots)]):
         if must_split or tiles % grid:
             yield Launch(plan, problem, grid, tiles % grid)
+        if tiles % grid and tiles > grid:  # With a whole wave more, no tile has over two parts.
+            yield Launch(plan, problem, grid, tiles % grid + grid)
 
 
 def candidates(options: Options, problem: Problem, chip: Chip) -> list[Launch]:
-    """From the lowest modelled time up. With few rows a tile holds them all, so that each weight is read once."""
+    """From the lowest modelled time up.
+
+    With few rows a tile holds them all, so that each weight is read once, and launches that fill the chip come first.
+    """
     target, options = (
         chip.target,
         options if problem.depth else evolve(options, pipeline="cp_async"),
@@ -130,4 +138,8 @@ def candidates(options: Options, problem: Problem, chip: Chip) -> list[Launch]:
         plans = [plan for rows in (128, 64) for plan in _plans(target, options, rows)]
     plans = plans or [plan_for(target, options)]  # Or it says why not.
     launches = (each for plan in plans for each in _schedules(plan, problem, chip, must_split=options.split))
-    return sorted(launches, key=lambda launch: estimate(launch, chip).total)
+
+    def rank(launch: Launch) -> tuple[bool, float]:
+        return problem.m <= FEW_ROWS and launch.busy_blocks < _FULL * chip.sms, estimate(launch, chip).total
+
+    return sorted(launches, key=rank)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.launching import Empty
 from support.nvfp4 import decode
 from support.triton_build import run_triton
-from triton_gemm import triton_ptx
+from triton_gemm import Config, compiled
 
 from ptxgen import Program
 from ptxgen.ir.check import problems
@@ -169,7 +169,7 @@ def test_nvfp4_matmul(fp4_device, rng):
     a, b = (rng.integers(0, 256, (rows, k // 2), np.uint8) for rows in (m, n))
     sa, sb = (rng.choice([0.5, 1, 1.5, 2], (rows, k // 16)).astype(E4M3) for rows in (m, n))
     out = fp4_device.empty((m, n), "f32")
-    function = fp4_device.load(triton_ptx(tile_n=128, warps=4, stages=3, interleaved=False))
+    function = fp4_device.load(compiled("nvfp4", 120, Config(tile_n=128, interleaved=False))[0])
     function.launch(out, *map(fp4_device.array, (a, sa, b, sb)), n, k // 128, 0, 0, grid=(2, 1), shared=65536)
     assert_array_equal(out.numpy(), decode(a, sa) @ decode(b, sb).T)
 

@@ -7,9 +7,9 @@ from attrs import frozen
 from ptxgen.errors import InputError
 from ptxgen.formats.schemes import MAX_EXTENT
 from ptxgen.isa.targets import WARP_SIZE
-from ptxgen.kernels.gemm.plan import ATOM_UNITS, Plan
+from ptxgen.kernels.gemm.plan import Plan
 from ptxgen.layout.nested import ceil_div
-from ptxgen.layout.scales import ATOM_COLUMNS, ATOM_ROWS
+from ptxgen.tiles.scales import copied_shape
 
 MAX_WIDTH = 2**28
 """Of N and K, so that the bytes of a row fit in an s32."""
@@ -70,6 +70,15 @@ class Launch:
         return ceil_div(self.split_tiles * self.trips, self.grid)
 
     @property
+    def sharers(self) -> int:
+        """The blocks that have a share."""
+        return self.split_tiles and ceil_div(self.split_tiles * self.trips, self.share)
+
+    @property
+    def busy_blocks(self) -> int:
+        return min(self.grid, max(self.tiles - self.split_tiles, self.sharers))
+
+    @property
     def partials(self) -> int:
         """How many f32 the argument of that name holds."""
         options = self.plan.options
@@ -93,7 +102,7 @@ class Launch:
             if name == operand:
                 shape = rows, kind.row_bytes(problem.depth) // size
             else:
-                shape = ceil_div(rows, ATOM_ROWS), ceil_div(problem.depth, kind.inner_group * ATOM_COLUMNS) * ATOM_UNITS
+                shape = copied_shape(rows, ceil_div(problem.depth, kind.inner_group))
             box = layout.shape[0], layout.shape[1] * layout.bits // (8 * size)
             found[f"{name}_map"] = Boxes(name, f"u{8 * size}", shape, box, layout.tma_swizzle or 0)
         return found

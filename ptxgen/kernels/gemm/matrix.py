@@ -5,14 +5,13 @@ from typing import Any
 
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.values import Reg
-from ptxgen.isa.types import f32, u32, u64
-from ptxgen.kernels.gemm.plan import ATOM_UNITS, Plan
+from ptxgen.isa.types import f32, u32
+from ptxgen.kernels.gemm.plan import Plan
 from ptxgen.kernels.gemm.schedule import Work
 from ptxgen.layout.nested import Index, ceil_div
-from ptxgen.layout.scales import ATOM_COLUMNS, ATOM_ROWS
+from ptxgen.layout.scales import ATOM_COLUMNS
 from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.shared import SharedTile
-from ptxgen.tiles.shared_layout import SharedLayout
 from ptxgen.tiles.tensor import GlobalTensor
 
 
@@ -30,29 +29,20 @@ class Matrix:
 
     def strips(self, work: Work) -> list[tuple[GlobalTensor, int]]:
         """What it puts into the stages, and every how many steps that moves on."""
-        plan, kind, given, depth = self._plan, self.kind, self._given, self._given["depth"]
+        k, plan, kind, given, name = self._k, self._plan, self.kind, self._given, self._name
         rows, first, vector = self._rows * given["batches"], self._first(work), 128 // kind.bits
-
-        def strip(
-            part: str, element: Any, shape: tuple[Index, Index], top: Index, height: int, per_trip: int
-        ) -> GlobalTensor:
-            name, align = self._name + part, 2 if part else vector
-            whole = GlobalTensor.of(
-                self._k, given[name], shape, element=element, align=align, tensor_map=given.get(f"{name}_map")
-            )
-            start = work.first_trip * per_trip
-            return whole.narrow(0, top, height).clamped(0).narrow(1, start, shape[1] - start, multiple=align)
-
+        shape, start = (rows, ceil_div(given["depth"], vector) * vector), work.first_trip * plan.trip_k
+        whole = GlobalTensor.of(
+            k, given[name], shape, element=kind.element, align=vector, tensor_map=given.get(f"{name}_map")
+        )
         found = [
-            (strip("", kind.element, (rows, ceil_div(depth, vector) * vector), first, self._tile_rows, plan.trip_k), 1)
+            (whole.narrow(0, first, self._tile_rows).clamped(0).narrow(1, start, shape[1] - start, multiple=vector), 1)
         ]
-        if span := kind.inner_group * ATOM_COLUMNS:
-            shape, height = (
-                (ceil_div(rows, ATOM_ROWS), ceil_div(depth, span) * ATOM_UNITS),
-                ceil_div(self._tile_rows, ATOM_ROWS),
-            )
-            atoms = strip("_scales", u64, shape, first // ATOM_ROWS, height, plan.trip_k // span * ATOM_UNITS)
-            found.append((atoms, ceil_div(span, plan.options.tile_k)))
+        if group := kind.inner_group:
+            pointer, tensor_map = given[f"{name}_scales"], given.get(f"{name}_scales_map")
+            shape = rows, ceil_div(given["depth"], group)
+            atoms = plan.scales_of(name).strip(k, pointer, shape, first, start // group, tensor_map=tensor_map)
+            found.append((atoms, ceil_div(group * ATOM_COLUMNS, plan.options.tile_k)))
         return found
 
     def values_in(self, stage: Sequence[SharedTile]) -> SharedTile:
@@ -61,13 +51,7 @@ class Matrix:
     def scales_in(self, stage: Sequence[SharedTile], work: Work) -> SharedTile:
         """The inner scales, as [row, group]."""
         atoms = stage[list(self._plan.stage).index(f"{self._name}_scales")]
-        rows, groups = self._tile_rows, atoms.shape[1] // ATOM_UNITS * ATOM_COLUMNS
-        scales = atoms.view(SharedLayout.scales(self.kind.scale, (rows, groups)))
-        return (
-            scales
-            if rows >= ATOM_ROWS
-            else scales.local_tile((rows, groups), (self._first(work) % ATOM_ROWS // rows, 0))
-        )
+        return self._plan.scales_of(self._name).view(atoms, self._first(work))
 
     def outer_scales(self, sums: Fragment, work: Work, position: Index) -> Fragment | Reg[f32]:
         """Those that apply at a position along K, for the rows of `sums`, or its columns if this is a B."""

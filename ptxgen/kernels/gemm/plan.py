@@ -15,11 +15,12 @@ from ptxgen.kernels.gemm.options import Options
 from ptxgen.kernels.quantized_store import require_local
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import ceil_div
-from ptxgen.layout.scales import ATOM, ATOM_COLUMNS, ATOM_ROWS, band_order
+from ptxgen.layout.scales import ATOM_COLUMNS, band_order
 from ptxgen.tiles import wgmma
 from ptxgen.tiles.atoms import MmaAtom
 from ptxgen.tiles.mma import TiledMma
 from ptxgen.tiles.pipeline import WARPGROUP, Pipeline, TmaPipeline
+from ptxgen.tiles.scales import BlockScales
 from ptxgen.tiles.shared_layout import SharedLayout
 
 _NEEDS = {
@@ -29,8 +30,6 @@ _NEEDS = {
 }
 _FP8 = {"e4m3", "e5m2"}
 _WARP_ROWS = 64
-ATOM_UNITS = ATOM.size // 8
-"""Atoms of scales are copied as u64, since a box of TMA has at most 256 elements in a row."""
 FEW_ROWS = 32
 """A tile of up to this many rows of A is bound by reading B."""
 
@@ -48,7 +47,7 @@ def native_atom(a: Kind, b: Kind, target: Target) -> str | None:
             return "m16n8k64.e2m1.4X.ue4m3" if a.inner_group == 16 else "m16n8k64.e2m1.mxf4"
         return (
             "m16n8k32.{}.{}.mxf8f6f4".format(*names)
-            if scales == {(32, "ue8m0")} and "s" not in "".join(names)
+            if scales == {(32, "ue8m0")} and all(kind.element.ptx.kind == "float" for kind in (a, b))
             else None
         )
     if a.is_half and names[0] == names[1]:
@@ -182,14 +181,10 @@ class Plan:
         order = *rows[turn], along_k if self.a.bits != self.b.bits else None
         return TiledMma(self.atom, (*shape, self.slice_k), list(self.warps)[turn], order)
 
-    def _layouts(self, kind: Kind, rows: int) -> list[SharedLayout]:
-        """An operand's part of a stage: its elements, and its inner scales as rows of atoms."""
-        piece = max(16, self.slice_k * kind.bits // 8) if self.a.bits != self.b.bits else 16
-        found = [SharedLayout.row_major(kind.element, (rows, self.options.tile_k), piece)]
-        if kind.inner_group:
-            words = ceil_div(self.options.tile_k, kind.inner_group * ATOM_COLUMNS) * ATOM_UNITS
-            found.append(SharedLayout("u64", Layout((ceil_div(rows, ATOM_ROWS), words), (words, 1))))
-        return found
+    def scales_of(self, operand: str) -> BlockScales:
+        """Its inner scales in a stage."""
+        kind, rows = self.operands[operand]
+        return BlockScales(kind.scale, (rows, ceil_div(self.options.tile_k, kind.inner_group)))
 
     @cached_property
     def operands(self) -> dict[str, tuple[Kind, int]]:
@@ -200,11 +195,13 @@ class Plan:
     @cached_property
     def stage(self) -> dict[str, SharedLayout]:
         """By the name of the argument that each tile is copied from."""
-        return {
-            name + part: layout
-            for name, operand in self.operands.items()
-            for part, layout in zip(("", "_scales"), self._layouts(*operand), strict=False)
-        }
+        found = {}
+        for name, (kind, rows) in self.operands.items():
+            piece = max(16, self.slice_k * kind.bits // 8) if self.a.bits != self.b.bits else 16
+            found[name] = SharedLayout.row_major(kind.element, (rows, self.options.tile_k), piece)
+            if kind.inner_group:
+                found[f"{name}_scales"] = self.scales_of(name).layout
+        return found
 
     @cached_property
     def stage_bytes(self) -> int:
