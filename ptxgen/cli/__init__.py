@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ptxgen.cli import bench, check, diff, doctor, gen, isa, listing, quantize, run, selftest
+from ptxgen.cli import bench, check, diff, doctor, gen, inspect, isa, layout, listing, quantize, run, selftest
 from ptxgen.errors import KernelFault, PtxgenError
 
 app = typer.Typer(
@@ -18,6 +18,8 @@ app.command("list")(listing.list_kernels)
 app.command("gen")(gen.gen)
 app.command("diff")(diff.diff)
 app.command("check")(check.check)
+app.command("inspect")(inspect.inspect)
+app.command("layout")(layout.layout)
 app.command("isa")(isa.isa)
 app.command("run")(run.run)
 app.command("quantize")(quantize.quantize)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ptxgen.cli.resolve import AsJson, DeviceName, Params, asked_for, build, catalogue, say, sizes
+from ptxgen.cli.resolve import AsJson, DeviceName, Params, build, catalogue, say, sizes
+from ptxgen.cli.workloads import made_up
 from ptxgen.errors import InputError, NoGpuError
 from ptxgen.ir.program import Argument, Manifest
 
@@ -79,16 +80,7 @@ def _launch(
     from ptxgen.ops.product import chip_of
 
     if kernel in WORKLOADS and not (grid or texts):
-        usual = WORKLOADS[kernel].to_time
-        size = sizes("--shape", shape, 8) if shape else list(usual)
-        if len(size) != len(usual) or 0 in size:
-            raise InputError(
-                f"The shape of {kernel} is {len(usual)} sizes from 1 up, such as {','.join(map(str, usual))}."
-            )
-        try:
-            return WORKLOADS[kernel].make(chip_of(gpu), asked_for(catalogue()[kernel], manifest, params), *size), size
-        except (MemoryError, OverflowError):
-            raise InputError(f"A shape of {size} does not fit in memory; choose a smaller one.") from None
+        return made_up(kernel, chip_of(gpu), manifest, params, shape)
     if shape or not grid or len(texts) != len(manifest.arguments) or 0 in (blocks := sizes("--grid", grid)):
         names = " ".join(f"--arg {argument.name.upper()}" for argument in manifest.arguments)
         raise InputError(f"Say how to launch {manifest.entry}, without --shape: --grid BLOCKS {names}")

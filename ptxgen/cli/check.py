@@ -1,13 +1,12 @@
 """`ptxgen check`."""
 
 import contextlib
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ptxgen.cli.resolve import Params, build, catalogue, say
-from ptxgen.errors import BuildError, InputError, ParseError, SpellingError, TargetError, UnsupportedError
+from ptxgen.cli.resolve import Params, program_of, say
+from ptxgen.errors import BuildError, ParseError, SpellingError, TargetError, UnsupportedError
 from ptxgen.ir.check import problems, way_out
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import DEFAULT_TARGET, Target, get_target
@@ -29,7 +28,7 @@ def check(
     """Check PTX against the instruction table, then assemble it with ptxas where that is found."""
     gpu = get_target(target) if target else None
     try:
-        program = _program(subject, gpu, params)
+        program = program_of(subject, gpu, params)
         with_ptxas = not no_ptxas and find_tool("ptxas") is not None
         unjudged = _apply_table(program, gpu, with_ptxas)
         verdict = f"{subject} passes for {gpu or program.target}"
@@ -48,16 +47,6 @@ def check(
     if not no_ptxas:
         say("ptxas was not found; ptxgen's `cuda` extra installs it.")
     print(f"{verdict}, as far as the instruction table can tell; ptxas did not run.")
-
-
-def _program(subject: str, gpu: Target | None, params: list[str] | None) -> Program:
-    path = Path(subject)
-    is_file = path.suffix.lower() == ".ptx" or (path.suffix != ".py" and subject not in catalogue() and path.is_file())
-    if not is_file:
-        return build(subject, gpu or DEFAULT_TARGET, params)
-    if params:
-        raise InputError("-p sets the parameters of a kernel; a PTX file has none.")
-    return Program.read(path)
 
 
 def _apply_table(program: Program, gpu: Target | None, with_ptxas: bool) -> list[BuildError]:

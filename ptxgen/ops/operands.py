@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ptxgen.errors import InputError
+from ptxgen.formats.dtypes import as_dtype
 from ptxgen.formats.schemes import Scheme, get_scheme
 from ptxgen.isa.targets import Target
 from ptxgen.kernels.gemm.kinds import HALVES, kind_of
@@ -92,8 +93,9 @@ def buffers_for(operand: Any, route: Route, shape: tuple[int, ...], device: Devi
         data, scales = home.take(device, operand), []
     kind, rows = kind_of(route.kind), math.prod(shape[:-1])
     if (size := shape[-1] * kind.bits // 8) != (padded := kind.row_bytes(shape[-1])):
-        source, data = data, home.empty(device, (rows, padded // 4), np.dtype(np.uint32))
-        loaded(device, pad_rows).launch(data, source, rows, size, padded // 4, grid=min(rows, 1 << 16))
+        dtype = as_dtype(kind.element.name if kind.is_half else "u8")
+        source, data = data, home.empty(device, (rows, padded // dtype.itemsize), dtype)
+        loaded(device, pad_rows).launch(data, source, rows, size, padded // 4)
     return data, *scales
 
 
