@@ -31,12 +31,17 @@ def _wide(values: Values) -> Values:
 
 
 def _launch(
-    setup: setups.Setup, arguments: list[Any], reference: Callable[[], dict[int, Values]], peer: Any = None, **more: Any
+    setup: setups.Setup,
+    arguments: list[Any],
+    reference: Callable[[], dict[int, Values]],
+    peer: Any = None,
+    tolerance: float = _TOLERANCE,
+    operations: int = 0,
 ) -> Launch:
     def rounded() -> dict[int, Values]:
         return {place: values.astype(arguments[place].dtype) for place, values in reference().items()}
 
-    return Launch(arguments, setup.grid, setup.params, rounded, **{"tolerance": _TOLERANCE} | more, peer=peer)
+    return Launch(arguments, setup.grid, setup.params, rounded, tolerance, operations, peer)
 
 
 def _outputs(out_dtype: str, *shape: int) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from attrs import evolve
 
@@ -35,7 +35,8 @@ LEAST_KEYS = STAGES * KEYS
 
 _TAIL = 8
 """A row of a part has its sums, and then room for its offset and total that also keeps rows off each other's banks."""
-_RUN = 4
+_RUN: Final = 4
+_USUAL_SPLITS = 16
 _AT_ONCE = 8
 
 
@@ -110,7 +111,7 @@ def _share(k: Builder, softmax: Softmax) -> Ptr[f32]:
     return parts.pointer.view(f32)
 
 
-@kernel(block=THREADS)
+@kernel(block=THREADS, grid=(f"max(1, min(cdiv(capacity, {LEAST_KEYS}), {_USUAL_SPLITS}))", "kv_heads"))
 def fmha_decode(
     k: Builder,
     out: Ptr[Any],
@@ -138,12 +139,12 @@ def fmha_decode(
     k.ret(when=split >= busy)
     count = k.min(keys - first, share)
     strips = [strip(k, cache, dtype, head, source, capacity, first, count) for cache in (k_cache, v_cache)]
-    queries = GlobalTensor.of(k, q.view(element).row(source, 2 * group * head), (group, head))
+    queries = GlobalTensor.of(k, q.view(element) + k.mul_wide(source, group * head), (group, head))
     in_shared = _share(k, _attend(k, queries, strips, count, scale, rows))
     in_global = partials + k.mul_wide(source, k.nctaid.x) * size
 
     def finish(part: _Part, at: Reg[u32]) -> None:
-        factor, place = inverse(k, part.sums[0]), out.view(element).row(source, 2 * group * head) + at
+        factor, place = inverse(k, part.sums[0]), out.view(element) + k.mul_wide(source, group * head) + at
         store_words(k, place, to_words(k, element, [value * factor for value in part.sums[1:]]), 2 * _RUN)
 
     k.comment("Join the warps' parts")

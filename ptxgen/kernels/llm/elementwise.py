@@ -67,7 +67,7 @@ class Elementwise(Kernel):
     """`function(k, *operands)` gives each result, all in f32. The arguments are `out`, the operands and `count`."""
 
     def __init__(self, function: Function) -> None:
-        super().__init__(_parameters, Bounds(block=THREADS), None)
+        super().__init__(_parameters, Bounds(block=THREADS, grid=f"cdiv(count, {SPAN})"), None)
         self.name, self._each = "elementwise", function
 
     def _variant(self, target: Target, params: dict[str, ParamValue]) -> Variant:

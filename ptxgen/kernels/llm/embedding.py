@@ -16,7 +16,7 @@ SPAN = THREADS * RUN
 MAX_WIDTH = SPAN * MAX_GRID_SIDE
 
 
-@kernel(block=THREADS)
+@kernel(block=THREADS, grid=("tokens", f"cdiv(width, {SPAN})"))
 def embedding(
     k: Builder,
     out: Ptr[Any],
@@ -31,7 +31,8 @@ def embedding(
 ) -> None:
     """Copy each token's row of a table. An id that the table does not have gives zeros."""
     stretch = Stretch(k, THREADS, 1, require_size("The width", width, MAX_WIDTH), RUN, k.ctaid.y * SPAN)
-    token, type_ = k.ctaid.x, TYPES[id_type]
+    token = k.ctaid.x
+    type_: Any = TYPES[id_type]
     k.ret(when=token >= tokens)
     number: Reg[Any] = k.ld(ids.view(type_) + token)
     exists = number < (vocabulary if type_ is u32 else k.cvt(type_, vocabulary))

@@ -43,7 +43,7 @@ def _sum(a: Fragment, b: Fragment) -> Fragment:
     return evolve(a, registers=tuple(words))
 
 
-@kernel(block=_threads)
+@kernel(block=_threads, grid="rows")
 def rmsnorm(
     k: Builder,
     out: Ptr[Any],

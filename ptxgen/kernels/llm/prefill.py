@@ -30,7 +30,7 @@ def _threads(tile_m: int, **_: object) -> int:
     return WARP_SIZE * min(_MOST_WARPS, tile_m // _SLICE)
 
 
-@kernel(block=_threads)
+@kernel(block=_threads, grid=lambda fixed_tokens, **_: ("heads", f"cdiv({fixed_tokens or 'tokens'}, tile_m)"))
 def fmha_prefill(
     k: Builder,
     out: Ptr[Any],

@@ -35,7 +35,7 @@ def _angle(k: Builder, frequency: Reg[f32], position: Reg[f32]) -> Reg[f32]:
     return k.fma(position, low, k.fma(position, high, -whole)) * math.tau
 
 
-@kernel(block=lambda head, **_: TOKENS * head // (2 * RUN))
+@kernel(block=lambda head, **_: TOKENS * head // (2 * RUN), grid=(f"cdiv(tokens, {TOKENS})", "heads + 2 * kv_heads"))
 def rope_cache(
     k: Builder,
     q: Ptr[Any],
@@ -57,7 +57,7 @@ def rope_cache(
     dtype: Half = "bf16",
     norm: bool = True,
 ) -> None:
-    """Rotate queries and keys by their positions, perhaps after a norm of each head; append keys and values to a cache."""
+    """Rotate queries and keys by position, perhaps after a norm of each head; append keys and values to a cache."""
     group_of(heads, kv_heads)
     element, half, top, number, sequence = TYPES[dtype], head // 2, k.ctaid.x * TOKENS, k.ctaid.y, k.ctaid.z
     copy = TiledCopy.row_major(dtype, (TOKENS, half), TOKENS * half // RUN).get_slice(k)

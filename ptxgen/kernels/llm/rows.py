@@ -44,8 +44,8 @@ def out_scheme(out_dtype: str, columns: int, *, whole_rows: bool) -> Scheme | No
         return None
     if not can_write(scheme := get_scheme(out_dtype), columns, whole_rows=whole_rows):
         raise InputError(
-            f"This kernel cannot write rows of {columns} in {scheme}. It writes multiples of {RUN} with a scale for the "
-            f"tensor{', for each row' * whole_rows} or for whole groups of 16 to 256; else write f32, and cast it after."
+            f"This kernel cannot write rows of {columns} in {scheme}. It writes multiples of {RUN}, with a scale for "
+            f"the tensor{', for each row' * whole_rows} or for whole groups of 16 to 256; else write f32, and cast it."
         )
     return scheme
 
@@ -69,7 +69,7 @@ class Stretch:
         return self._copy.load(self.tile(pointer, element, row, stride))
 
     def zeros(self, element: Any) -> Fragment:
-        return Fragment.full(self._copy._thread, self._copy.partition, element_of(element), 0)
+        return self._copy.full(element, 0)
 
     def store(self, values: Fragment, out: Sequence[Ptr[Any]], to: Scheme | str, row: Reg[u32], rows: Reg[u32]) -> None:
         """`out` is the data, the scales, and the tensor's scale or, for a scheme with one scale, its `absmax`."""

@@ -52,7 +52,7 @@ def _index_of(k: Builder, rank: Reg[u64]) -> Reg[u32]:
 
 class _Logits:
     def __init__(self, k: Builder, logits: Ptr[Any], vocabulary: Reg[u32], dtype: FloatName, align: int) -> None:
-        element = float_type(dtype)
+        element: Any = float_type(dtype)
         self._k, self._vocabulary = k, vocabulary
         self._row = logits.view(element).row(k.ctaid.x, vocabulary * (element.bits // 8))
         self._tensor = GlobalTensor.of(k, self._row, (1, vocabulary), (0, 1), align=align)
@@ -142,7 +142,7 @@ def _publish(k: Builder, tokens: Ptr[u32], rank: Reg[u64], positions: Ptr[u32] |
             k.st(positions + k.ctaid.x, k.ld(positions + k.ctaid.x) + added)
 
 
-@kernel(block=THREADS)
+@kernel(block=THREADS, grid=1)
 def argmax(
     k: Builder,
     tokens: Ptr[u32],
@@ -159,7 +159,7 @@ def argmax(
     _publish(k, tokens, _Logits(k, logits, vocabulary, dtype, align).best(), positions if advance else None, added)
 
 
-@kernel(block=THREADS)
+@kernel(block=THREADS, grid=1)
 def sample(
     k: Builder,
     tokens: Ptr[u32],

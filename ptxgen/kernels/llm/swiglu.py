@@ -16,7 +16,7 @@ SPAN = THREADS * _RUNS * RUN
 MAX_COLUMNS = SPAN * MAX_GRID_SIDE
 
 
-@kernel(block=THREADS)
+@kernel(block=THREADS, grid=("rows", f"cdiv(columns, {SPAN})"))
 def swiglu(
     k: Builder,
     out: Ptr[Any],

@@ -94,8 +94,8 @@ def fmha_prefill(
 ) -> Any:
     """Attention of `q[batch, tokens, heads, head]` to the first `lengths` keys of each sequence; by default to all.
 
-    A sequence has `counts` queries, by default `tokens`, and they are the last of its keys. With `static`, the kernel is
-    built for these sizes alone.
+    A sequence has `counts` queries, by default `tokens`, and they are the last of its keys. With `static`, the kernel
+    is built for these sizes alone.
     """
     if is_traced(q):
         from ptxgen.ops import torch_llm

@@ -34,7 +34,7 @@ def _kernel_of(function: Function, count: int) -> Elementwise:
         inspect.signature(function).bind(None, *range(count))
     except TypeError:
         raise InputError(
-            f"The function must take the builder and then each of the {count} operands, as `lambda k, x, y: x * y` does."
+            f"The function must take the builder and the {count} operands, as `lambda k, x, y: x * y` does for 2."
         ) from None
     return Elementwise(function)
 

@@ -108,7 +108,7 @@ def swiglu(
     absmax: float | None = None,
     device: Device | str | None = None,
 ) -> Any:
-    """`silu(gate) * up`, with a result as `rmsnorm` has. Without `up`, they are the two halves of each row of `gate`."""
+    """`silu(gate) * up`, with a result as `rmsnorm` has. Without `up`, they are the halves of each row of `gate`."""
     wanted = Wanted(out_dtype, out_scheme, global_scale, absmax)
     if is_traced(gate):
         from ptxgen.ops import torch_llm

@@ -33,8 +33,8 @@ def sample(
 ) -> Any:
     """Draw an index along the last axis, as int32. The draw follows from the seed, the row and the row's `step`.
 
-    Of `softmax(logits / temperature)` it keeps the `top_k` likeliest, and of those the fewest that hold `top_p` of their
-    weight. A `top_k` of 0 keeps all, and a temperature of 0 gives `argmax`.
+    Of `softmax(logits / temperature)` it keeps the `top_k` likeliest, and of those the fewest that hold `top_p` of
+    their weight. A `top_k` of 0 keeps all, and a temperature of 0 gives `argmax`.
     """
     if is_traced(logits):
         from ptxgen.ops import torch_llm
