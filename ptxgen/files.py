@@ -42,11 +42,18 @@ def decode_text(data: bytes, path: object) -> str:
         raise InputError(f"{path} is not text (see byte {error.start}); save it as UTF-8.") from None
 
 
-def write_files(contents: Mapping[Path, bytes]) -> None:
-    """Write every file beside its destination first, so that a failure to write leaves all the old ones whole."""
+def write_files(contents: Mapping[Path, bytes]) -> list[Path]:
+    """Write every file beside its destination first, so that a failure to write leaves all the old ones whole.
+
+    A file that holds its bytes already is not touched, so that `make` sees no change. Returns the others.
+    """
     staged: list[tuple[Path, Path]] = []
+    written = []
     try:
         for path, data in contents.items():
+            if _holds(path, data):
+                continue
+            written.append(path)
             if path.exists() and not path.is_file():
                 path.write_bytes(data)  # A device or a pipe cannot be replaced; a folder fails here.
                 continue
@@ -64,3 +71,11 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
     finally:
         for draft, _ in staged:
             draft.unlink(missing_ok=True)
+    return written
+
+
+def _holds(path: Path, data: bytes) -> bool:
+    try:
+        return path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data
+    except OSError:
+        return False

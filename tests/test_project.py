@@ -11,7 +11,9 @@ import pytest
 from safetensors.numpy import save_file
 from support.paths import ROOT
 
-ORDER = "errors files isa ir formats builder layout tiles kernels toolchain driver sim runtime ops".split()
+ORDER = (
+    "errors files records isa ir formats builder layout tiles kernels toolchain shipping driver sim runtime ops".split()
+)
 ORDER += ["checkpoints", "diagnostics", "cli", "testing"]
 ISOLATED = {"driver": {"errors"}, "sim": {"errors", "isa", "ir"}, "layout": {"errors"}}
 

@@ -77,9 +77,10 @@ class Kernel:
             raise unknown("parameter", name, params)
         return params[name]
 
-    def _build_from_text(self, target: Target, texts: Mapping[str, str]) -> Program:
-        """`build`, with the parameters as a command line gives them."""
-        return self.build(target, **{name: self._param(name).parse(text) for name, text in texts.items()})
+    def _build_from_text(self, target: Target, given: Mapping[str, Any]) -> Program:
+        """`build`, where any parameter may be text, as a command line gives it."""
+        parsed = {name: self._param(name).parse(text) for name, text in given.items() if isinstance(text, str)}
+        return self.build(target, **{**given, **parsed})
 
     def _bind(self, given: Mapping[str, ParamValue]) -> dict[str, ParamValue]:
         values = self.defaults | {name: self._param(name).check(value) for name, value in given.items()}

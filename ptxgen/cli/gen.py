@@ -1,63 +1,114 @@
 """`ptxgen gen`."""
 
-from collections.abc import Mapping
+import json
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ptxgen.cli.resolve import Params, build, build_catalogue, say
+from ptxgen.cli.completion import kernel_names, target_names
+from ptxgen.cli.outputs import library_orders, make, strays
+from ptxgen.cli.resolve import AsJson, Params, build, parameters, say
 from ptxgen.errors import InputError
-from ptxgen.files import write_files
+from ptxgen.files import read_bytes, write_files
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import TARGETS, get_target
+from ptxgen.shipping.build_file import Order, read_build_file
+from ptxgen.shipping.header import MARK, c_header
+from ptxgen.shipping.writing import files_of
 
 
 def gen(
-    kernel: Annotated[str | None, typer.Argument(help="A name from `ptxgen list`, or file.py:function.")] = None,
-    target: Annotated[list[str] | None, typer.Option("--target", "-t", help="Such as sm_120a.")] = None,
+    kernel: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="KERNEL|BUILD.toml",
+            help="A name from `ptxgen list`, file.py:function, or a build file.",
+            autocompletion=kernel_names,
+        ),
+    ] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option("--target", "-t", metavar="TARGET", help="Such as sm_120a or h100.", autocompletion=target_names),
+    ] = None,
     params: Params = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="A file; with --all, a folder.")] = None,
+    destination: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE|DIR/", help="A file; for several kernels or targets, a folder."),
+    ] = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Every library kernel, with its manifest, for each target (default: all).")
+        bool, typer.Option("--all", help="Every library kernel, for each target (default: all).")
     ] = False,
+    cubin: Annotated[bool, typer.Option("--cubin", help="Also assemble a cubin, with ptxas.")] = False,
+    header: Annotated[bool, typer.Option("--header", help="Also write a C header that loads and launches it.")] = False,
     line_info: Annotated[bool, typer.Option("--line-info", help="Add .loc lines that name the Python source.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Write a kernel's PTX, by default to standard output."""
+    """Write a kernel's PTX: to standard output, or to files with their manifests."""
+    targets, notes = tuple(dict.fromkeys(map(get_target, target or []))), list[str]()
+    output = None if destination in (None, "-") else Path(destination or "")
     if everything:
         if kernel or params or line_info or output is None:
             raise InputError(
                 "Use --all as: ptxgen gen --all [--target T]... -o DIR, with no kernel, -p or --line-info."
             )
-        _generate_all(target or [], output)
-        return
-    if kernel is None:
-        raise InputError("Name a kernel (`ptxgen list` shows them), or pass --all.")
-    if not target or len(target) > 1:
-        raise InputError("Give one --target, such as --target sm_120a.")
-    program = build(kernel, get_target(target[0]), params)
-    program = program.with_line_info() if line_info else program
-    if output is None or str(output) == "-":
-        print(program.ptx, end="")
+        files = make(library_orders(targets or TARGETS, cubin=cubin, header=header), left_out=notes)
+        _write_folder(output, files, notes if targets else [], as_json)
+    elif kernel is None:
+        raise InputError("Name a kernel (`ptxgen list` shows them) or a build file, or pass --all.")
+    elif kernel.lower().endswith(".toml"):
+        if targets or params or line_info or output is None:
+            raise InputError(f"Use a build file as: ptxgen gen {kernel} -o DIR. It gives the targets and parameters.")
+        orders = [o._replace(cubin=o.cubin or cubin, header=o.header or header) for o in read_build_file(Path(kernel))]
+        files = make(orders, Path(kernel))
+        notes = [
+            f"{path} is not of this build; delete it, or it may be loaded." for path in strays(output, files, [".json"])
+        ]
+        _write_folder(output, files, notes, as_json)
+    elif not targets:
+        raise InputError("Give a --target, such as --target sm_120a.")
+    elif len(target or []) > 1 or (destination or "").endswith(("/", os.sep)):
+        if line_info or output is None or output.suffix.lower() == ".ptx":
+            raise InputError("Several targets need a folder, as -o DIR; a folder takes no --line-info.")
+        _write_folder(output, make([Order(None, kernel, parameters(params), targets, cubin, header)]), [], as_json)
     else:
-        write_files({output: program.ptx.encode()})
+        has_company = output is not None and output.suffix.lower() == ".ptx"
+        if (cubin or header or as_json) and not has_company:
+            raise InputError("--cubin, --header and --json are for files; give -o NAME.ptx, and they go beside that.")
+        program = build(kernel, targets[0], params)
+        program = program.with_line_info() if line_info else program
+        if output is None:
+            print(program.ptx, end="")
+        else:
+            files = _beside(program, output, cubin, header) if has_company else {output: program.ptx.encode()}
+            _write(files, as_json)
 
 
-def folder_contents(programs: Mapping[str, Program]) -> dict[str, str]:
-    """The files of one target's folder."""
-    files: dict[str, str] = {}
-    for name, program in programs.items():
-        assert program.manifest
-        files |= {f"{name}.ptx": program.ptx, f"{name}.json": program.manifest.to_json()}
+def _beside(program: Program, path: Path, cubin: bool, header: bool) -> dict[Path, bytes]:
+    """The user named only the PTX file, so no file of theirs is replaced by one that goes with it."""
+
+    def is_the_users(other: Path, mark: str) -> bool:
+        return other.is_file() and mark.encode() not in read_bytes(other)
+
+    files, manifest = files_of(program, path, cubin=cubin), path.with_suffix(".json")
+    if header:
+        if is_the_users(c_file := path.with_suffix(".h"), MARK):
+            raise InputError(f"{c_file} was not written by ptxgen; move it, or give -o another name.")
+        files[c_file] = c_header(program.entry().name, [program]).encode()
+    if is_the_users(manifest, '"ptx_version"'):
+        say(f"{manifest} is not a manifest, so it is kept and none is written; give -o another name to get one.")
+        del files[manifest]
     return files
 
 
-def _generate_all(names: list[str], folder: Path) -> None:
-    files: dict[Path, bytes] = {}
-    for target in [get_target(name) for name in names] or TARGETS:
-        programs, refusals = build_catalogue(target)
-        for name, refusal in refusals.items() if names else ():
-            say(f"Left out {name}: {' '.join(refusal.message.splitlines())}")
-        files |= {folder / target.name / name: text.encode() for name, text in folder_contents(programs).items()}
-    write_files(files)
-    say(f"Wrote {len(files)} files under {folder}.")
+def _write(files: dict[Path, bytes], as_json: bool) -> int:
+    written = set(write_files(files))
+    if as_json:
+        print(json.dumps([{"path": str(path), "changed": path in written} for path in sorted(files)], indent=2))
+    return len(written)
+
+
+def _write_folder(folder: Path, files: dict[Path, bytes], notes: list[str], as_json: bool) -> None:
+    written = _write({folder / path: data for path, data in files.items()}, as_json)
+    say("\n".join([*notes, f"Wrote {written} files under {folder}; {len(files) - written} were up to date."]))

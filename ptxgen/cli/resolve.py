@@ -1,18 +1,19 @@
 """From the words of a command line to kernels and programs."""
 
 import contextlib
-import importlib.util
 import re
 import sys
-from collections.abc import Iterator
+import types
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ptxgen.builder.kernel import Kernel
 from ptxgen.builder.origin import authors_traceback
 from ptxgen.errors import InputError, PtxgenError, TargetError, unknown
+from ptxgen.files import read_bytes
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import Target
 
@@ -50,32 +51,52 @@ def build_catalogue(target: Target) -> tuple[dict[str, Program], dict[str, Targe
     return programs, refusals
 
 
-def build(name: str, target: Target, settings: list[str] | None) -> Program:
-    """`name` is a catalogue name or `file.py:function`."""
+def parameters(settings: list[str] | None) -> dict[str, str]:
     texts = {}
     for setting in settings or []:
         key, equals, value = setting.partition("=")
         if not equals:
             raise InputError(f"Write a parameter as -p NAME=VALUE, not {setting!r}.")
         texts[key.strip()] = value.strip()
-    file, _, function = name.rpartition(":") if ".py:" in name else (name, "", "")
-    if not file.endswith(".py"):
-        if name not in catalogue():
-            raise unknown("kernel", name, catalogue())
-        return catalogue()[name]._build_from_text(target, texts)
-    with _users_code():
-        return _kernel_in(Path(file), function)._build_from_text(target, texts)
+    return texts
 
 
-def _kernel_in(path: Path, name: str) -> Kernel:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    spec = importlib.util.spec_from_file_location("__ptxgen_user__", path)
-    assert spec
-    assert spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.resolve().parent))  # As `python file.py` does.
-    spec.loader.exec_module(module)
+class Finder:
+    """Builds kernels by name. Files are named from `folder`, and each is run once."""
+
+    def __init__(self, folder: Path = Path()) -> None:
+        self._folder = folder
+        self._modules: dict[Path, types.ModuleType] = {}
+
+    def build(self, name: str, target: Target, params: Mapping[str, Any]) -> Program:
+        """`name` is a catalogue name or `file.py:function`. A parameter may be given as text."""
+        file, _, function = name.rpartition(":") if ".py:" in name else (name, "", "")
+        if not file.endswith(".py"):
+            if name not in catalogue():
+                raise unknown("kernel", name, catalogue())
+            return catalogue()[name]._build_from_text(target, params)
+        if not (path := self._folder / file).is_file():
+            raise InputError(f"There is no file {path}.")
+        with _users_code():
+            if (whole := path.resolve()) not in self._modules:
+                self._modules[whole] = _run(whole, f"__ptxgen_user_{len(self._modules)}__")
+            return _kernel_in(self._modules[whole], path, function)._build_from_text(target, params)
+
+
+def build(name: str, target: Target, settings: list[str] | None) -> Program:
+    return Finder().build(name, target, parameters(settings))
+
+
+def _run(path: Path, name: str) -> types.ModuleType:
+    """From its source: cached bytecode misses an edit that keeps the size and is made within a second."""
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = str(path)
+    sys.path.insert(0, str(path.parent))  # As `python file.py` does.
+    exec(compile(read_bytes(path), path, "exec"), vars(module))
+    return module
+
+
+def _kernel_in(module: types.ModuleType, path: Path, name: str) -> Kernel:
     kernels = {key: value for key, value in vars(module).items() if isinstance(value, Kernel)}
     if name in kernels:
         return kernels[name]

@@ -65,9 +65,9 @@ class Manifest:
         """The oldest release of CUDA whose driver compiles the PTX."""
         return Version.parse(self.ptx_version).cuda
 
-    def to_json(self) -> str:
+    def to_json(self, **more: object) -> str:
         derived = {"grid": self.grid and self.grid.texts, "driver": "{}.{}".format(*self.driver)}
-        return json.dumps({"format": MANIFEST_FORMAT, **asdict(self), **derived}, indent=2) + "\n"
+        return json.dumps({"format": MANIFEST_FORMAT, **asdict(self), **derived, **more}, indent=2) + "\n"
 
 
 @frozen(eq=False)

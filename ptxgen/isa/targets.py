@@ -77,6 +77,11 @@ class Target:
     def max_static_shared(self) -> int:
         return self.max_shared if self.suffix == "a" else 48 << 10
 
+    @property
+    def richness(self) -> tuple[int, int]:
+        """Of two targets that run on one GPU, the greater can use more of it."""
+        return ("", "f", "a").index(self.suffix), self.sm
+
     def runs_on(self, gpu: "Target") -> bool:
         """Whether PTX written for this target can be assembled for `gpu`."""
         if self.suffix == "a":

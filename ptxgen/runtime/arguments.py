@@ -34,7 +34,7 @@ class Slot:
 
     def __init__(self, signature: Signature, position: int) -> None:
         self._argument = argument = signature.arguments[position]
-        self._size, self._typed = signature.sizes[position], signature.typed
+        self._size, self._typed = signature.sizes[position], signature.manifest is not None
         self._what = f"Argument {position} ({argument.name}) of {signature.name}"
         self._type = type_ = TYPES.get(argument.type)
         self.scalars: tuple[type, ...] = ()

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from ptxgen.driver.context import Handle
 from ptxgen.ir.program import Program
-from ptxgen.isa.targets import Dim3
+from ptxgen.isa.targets import Dim3, Target
 
 HOST = -1
 """Where memory lies, if not on the GPU of some ordinal."""
@@ -98,6 +98,13 @@ class Backend(ABC):
 
     def any_capture(self) -> bool:
         return bool(self.kept_by_captures)
+
+    def has_driver(self, release: tuple[int, int]) -> bool:
+        """Whether it loads what needs a driver for that release of CUDA."""
+        return True
+
+    def runs_cubins_of(self, target: Target) -> bool:
+        return False
 
     @abstractmethod
     def synchronize(self) -> None: ...

@@ -1,8 +1,6 @@
 """Case files: one launch, with its inputs and its expected results. `docs/cli.md` gives the format."""
 
-import json
 import math
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +8,12 @@ import numpy as np
 from attrs import frozen
 from numpy.typing import NDArray
 
-from ptxgen.errors import InputError, unknown
-from ptxgen.files import read_text
+from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype, from_ml_dtypes
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Program
 from ptxgen.isa.types import TYPES, fits
+from ptxgen.records import field, reading, record
 from ptxgen.runtime.arguments import pack_scalar
 from ptxgen.runtime.array import Array
 from ptxgen.runtime.compare import Expectation
@@ -24,7 +22,6 @@ from ptxgen.runtime.device import Device
 _CASE_KEYS = ("ptx", "entry", "grid", "block", "shared", "args")
 _BUFFER_KEYS = ("file", "zeros", "dtype", "expect", "rtol", "atol")
 _SCALAR_KEYS = (*(f"{kind}{bits}" for kind in "usb" for bits in (8, 16, 32, 64)), "f16", "f32", "f64")
-_JSON_NAMES = {str: "a string", list: "a list", int: "a whole number", float: "a number"}
 
 
 @frozen(eq=False)
@@ -44,12 +41,8 @@ class Case:
 
     @classmethod
     def read(cls, path: Path) -> "Case":
-        text = read_text(path)
-        try:
-            return _case(_json(text), path.parent)
-        except InputError as error:
-            error.where = error.where or f"{path}:"
-            raise
+        with reading(path, "a JSON case file") as document:
+            return _case(document, path.parent)
 
     def run(self, device: Device) -> dict[int, NDArray[Any]]:
         """The buffers after the launch, by position."""
@@ -60,37 +53,11 @@ class Case:
         return {position: value.numpy() for position, value in enumerate(values) if isinstance(value, Array)}
 
 
-def _json(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"This is not a JSON case file: {error}.") from None
-
-
-def _object(value: object, what: str, keys: Collection[str]) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"{what} must be a JSON object, with keys among: {', '.join(keys)}.")
-    for key in value:
-        if key not in keys:
-            raise unknown("key", key, keys)
-    return value
-
-
-def _field(fields: dict[str, Any], key: str, kinds: type | tuple[type, ...], default: object = ...) -> Any:
-    kinds = kinds if isinstance(kinds, tuple) else (kinds,)
-    if key not in fields and default is not ...:
-        return default
-    if type(fields.get(key)) not in kinds:
-        found = f"not {json.dumps(fields[key])[:60]}" if key in fields else "but it is missing"
-        raise InputError(f'"{key}" must be {_JSON_NAMES[kinds[0]]}, {found}.')
-    return fields[key]
-
-
 def _case(document: object, folder: Path) -> Case:
-    fields = _object(document, "A case", _CASE_KEYS)
-    program = Program.read(folder / _field(fields, "ptx", str))
-    entry = program.entry(_field(fields, "entry", str, None))
-    items = _field(fields, "args", list, [])
+    fields = record(document, "A case", _CASE_KEYS)
+    program = Program.read(folder / field(fields, "ptx", str))
+    entry = program.entry(field(fields, "entry", str, None))
+    items = field(fields, "args", list, [])
     if len(items) != len(entry.params):
         raise InputError(f'{entry.name} takes {len(entry.params)} arguments, but "args" has {len(items)}.')
     arguments = []
@@ -99,34 +66,34 @@ def _case(document: object, folder: Path) -> Case:
             arguments.append(_argument(item, param, folder))
         except InputError as error:
             raise InputError(f"Argument {position}: {error}") from None
-    grid, block = _field(fields, "grid", (list, int)), _field(fields, "block", (list, int), None)
+    grid, block = field(fields, "grid", (list, int)), field(fields, "block", (list, int), None)
     if 0 in np.ravel(np.array(grid, object)):
         raise InputError(f"A grid of {grid} has no blocks, so nothing would run; each size must be 1 or more.")
-    return Case(program, entry.name, grid, block, _field(fields, "shared", int, 0), tuple(arguments))
+    return Case(program, entry.name, grid, block, field(fields, "shared", int, 0), tuple(arguments))
 
 
 def _argument(item: object, param: nodes.Variable, folder: Path) -> Buffer | bytes:
-    fields = _object(item, "It", _BUFFER_KEYS + _SCALAR_KEYS)
+    fields = record(item, "It", _BUFFER_KEYS + _SCALAR_KEYS)
     sources = [key for key in fields if key in ("file", "zeros", *_SCALAR_KEYS)]
     if len(sources) != 1 or (sources[0] in _SCALAR_KEYS and len(fields) > 1):
         raise InputError('It must be a buffer, with "file" or "zeros", or one scalar, such as {"u32": 512}.')
     if sources[0] in _SCALAR_KEYS:
-        return _scalar(sources[0], _field(fields, sources[0], (float, int)), param)
+        return _scalar(sources[0], field(fields, sources[0], (float, int)), param)
     if "file" in fields:
-        initial = _load(folder / _field(fields, "file", str))
+        initial = _load(folder / field(fields, "file", str))
         if "dtype" in fields:
-            initial = _reinterpret(initial, as_dtype(_field(fields, "dtype", str)))
+            initial = _reinterpret(initial, as_dtype(field(fields, "dtype", str)))
     else:
-        initial = _zeros(_field(fields, "zeros", (list, int)), as_dtype(_field(fields, "dtype", str)))
+        initial = _zeros(field(fields, "zeros", (list, int)), as_dtype(field(fields, "dtype", str)))
     if "expect" not in fields:
         return Buffer(initial, None)
-    name = _field(fields, "expect", str)
+    name = field(fields, "expect", str)
     expected = _load(folder / name)
     if from_ml_dtypes(initial.dtype) and expected.dtype.kind == "u":
         expected = _reinterpret(expected, initial.dtype)
     if expected.size != initial.size:
         raise InputError(f"The buffer has shape {initial.shape}, but {name} has shape {expected.shape}.")
-    rtol, atol = (_field(fields, key, (float, int), 0) for key in ("rtol", "atol"))
+    rtol, atol = (field(fields, key, (float, int), 0) for key in ("rtol", "atol"))
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
         raise InputError('"rtol" and "atol" must be finite, and 0 or more.')
     return Buffer(initial, Expectation(name, expected.reshape(initial.shape), rtol, atol))

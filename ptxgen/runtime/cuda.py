@@ -11,7 +11,7 @@ from ptxgen.driver.library import load_driver
 from ptxgen.driver.status import Status
 from ptxgen.errors import DriverError, NoGpuError
 from ptxgen.ir.program import Program
-from ptxgen.isa.targets import TARGETS, target_for_gpu
+from ptxgen.isa.targets import TARGETS, Target, target_for_gpu
 from ptxgen.runtime.backend import Backend, Direction, LoadedModule, Tiling
 from ptxgen.runtime.cuda_kernels import CudaModule
 from ptxgen.runtime.device import Device
@@ -42,6 +42,13 @@ class CudaBackend(Backend):
     def any_capture(self) -> bool:
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         return super().any_capture() or bool(cuda and cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+    def has_driver(self, release: tuple[int, int]) -> bool:
+        return self.context.driver.release >= release
+
+    def runs_cubins_of(self, target: Target) -> bool:
+        sm = self.context.sm
+        return sm == target.sm or (target.suffix == "f" and target.sm < sm < target.family + 10)
 
     def synchronize(self) -> None:
         self.context.synchronize()

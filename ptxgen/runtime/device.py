@@ -2,11 +2,13 @@
 
 import math
 import operator
+import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from ptxgen.driver.context import Handle
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype, dtype_title
 from ptxgen.isa.targets import Target
-from ptxgen.runtime import foreign, streams, tensor_map
+from ptxgen.runtime import foreign, shipped, streams, tensor_map
 from ptxgen.runtime.array import Array
 from ptxgen.runtime.backend import HOST, Backend, Direction
 from ptxgen.runtime.function import Function
@@ -150,6 +152,10 @@ class Device:
     def load(self, source: Source, entry: str | None = None, *, assembler: str | None = None) -> Function:
         """One kernel of a module. `entry` may be left out where there is only one."""
         return self.load_module(source, assembler=assembler).function(entry)
+
+    def load_best(self, folder: str | os.PathLike[str], name: str, *, assembler: str | None = None) -> Function:
+        """A kernel from a folder that `ptxgen gen` wrote, built for the richest target that this device runs."""
+        return shipped.load_best(self, Path(folder), name, assembler)
 
     def stream(self, existing: object = None) -> Stream:
         """A new stream, which does not wait for the default one; or another library's, which stays its own."""

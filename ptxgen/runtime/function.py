@@ -23,11 +23,11 @@ _KEPT_STREAMS = _KEPT_WAYS = 64
 
 
 class Function:
-    """A loaded kernel. `log` is what the compiler said of its module."""
+    """A loaded kernel. `log` is what the compiler said of its module; `manifest` is None for others' PTX."""
 
     def __init__(self, device: "Device", signature: Signature, kernel: LoadedKernel, log: str) -> None:
         self.device, self.name, self.log = device, signature.name, log
-        self._signature = signature
+        self._signature, self.manifest = signature, signature.manifest
         self._loaded: LoadedKernel | None = kernel
         self._slots = [Slot(signature, position) for position in range(len(signature.arguments))]
         self._launcher = kernel.launcher([slot.code for slot in self._slots], lambda: device._thread)

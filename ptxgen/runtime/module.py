@@ -30,7 +30,8 @@ _SECTIONS_WITH_BYTES = range(1, 5)
 class Module:
     """The kernels of one PTX text or cubin, which share its variables. It is unloaded with the last of them."""
 
-    def __init__(self, device: "Device", source: Source, assembler: str | None) -> None:
+    def __init__(self, device: "Device", source: Source, assembler: str | None, cubin: bytes | None = None) -> None:
+        """`cubin` is loaded in the place of the program that it was made from."""
         assembler = assembler or os.environ.get("PTXGEN_ASSEMBLER", "").strip() or "driver"
         if assembler not in ("driver", *ASSEMBLERS):
             raise unknown("assembler", assembler, ["driver", *ASSEMBLERS])
@@ -39,7 +40,7 @@ class Module:
         if self._program:
             check_header(self._program, device.target)
         self.device = device
-        self._loaded: LoadedModule | None = device._backend.load(image, assembler)
+        self._loaded: LoadedModule | None = device._backend.load(cubin or image, assembler)
         self.log = self._loaded.log
         self.entries = tuple(self._program.module.entries if self._program else self._loaded.entries())
         self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()

@@ -8,8 +8,7 @@ from attrs import frozen
 
 from ptxgen.errors import InputError
 from ptxgen.ir import nodes
-from ptxgen.ir.grid import Grid
-from ptxgen.ir.program import Argument, Program
+from ptxgen.ir.program import Argument, Manifest, Program
 from ptxgen.isa.needs import HOPPER
 from ptxgen.isa.targets import MAX_CLUSTER, Dim3, Dims, Target, as_dim3
 from ptxgen.runtime.backend import Shape
@@ -31,28 +30,22 @@ class Signature:
     name: str
     arguments: Sequence[Argument]
     sizes: Sequence[int]
-    typed: bool
-    """Whether pointers can be told from 64-bit scalars."""
     tuning: Mapping[str, tuple[int, ...]]
-    least_shared: int
     most_shared: int
     target: Target
-    declared_grid: Grid | None = None
+    manifest: Manifest | None = None
 
     @classmethod
     def of_ptx(cls, program: Program, name: str, target: Target, max_shared: int) -> "Signature":
         manifest, entry = program.manifest, program.entry(name)
         arguments = manifest.arguments if manifest else tuple(map(_from_text, entry.params))
         sizes, (_, static) = [param.nbytes for param in entry.params], nodes.lay_out(program.shared_variables(entry))
-        least, grid = (manifest.dynamic_shared, manifest.grid) if manifest else (0, None)
-        return cls(name, arguments, sizes, bool(manifest), dict(entry.tuning), least, max_shared - static, target, grid)
+        return cls(name, arguments, sizes, dict(entry.tuning), max_shared - static, target, manifest)
 
     @classmethod
     def of_cubin(cls, name: str, sizes: Sequence[int], target: Target, most_shared: int) -> "Signature":
         types = [f"b{8 * size}" if size in (1, 2, 4, 8) else BYTES for size in sizes]
-        return cls(
-            name, [Argument(f"arg{n}", t) for n, t in enumerate(types)], sizes, False, {}, 0, most_shared, target
-        )
+        return cls(name, [Argument(f"arg{n}", t) for n, t in enumerate(types)], sizes, {}, most_shared, target)
 
     def check_count(self, count: int) -> None:
         if count != len(self.arguments):
@@ -60,11 +53,11 @@ class Signature:
             raise InputError(f"{self.name} takes {len(self.arguments)} arguments ({names}); it was given {count}.")
 
     def grid(self, values: Sequence[object]) -> Dim3:
-        if self.declared_grid is None:
+        if not (self.manifest and self.manifest.grid):
             raise InputError(f"{self.name} does not declare its grid; give one, such as grid=4.")
         self.check_count(len(values))
         named = {argument.name: value for argument, value in zip(self.arguments, values, strict=True)}
-        return as_dim3("grid", self.declared_grid.evaluate(named), 0, self.target.max_grid)
+        return as_dim3("grid", self.manifest.grid.evaluate(named), 0, self.target.max_grid)
 
     def shape(self, grid: Dims, block: Dims | None, shared: int | None, cluster: Dims | None, dependent: bool) -> Shape:
         blocks, group = as_dim3("grid", grid, 0, self.target.max_grid), self._cluster(cluster)
@@ -101,7 +94,7 @@ class Signature:
         return threads
 
     def shared(self, shared: int | None) -> int:
-        least, most = self.least_shared, self.most_shared
+        least, most = self.manifest.dynamic_shared if self.manifest else 0, self.most_shared
         dynamic = least if shared is None else shared
         if not isinstance(dynamic, numbers.Integral) or not least <= dynamic <= most:
             raise InputError(

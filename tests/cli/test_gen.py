@@ -57,7 +57,7 @@ def test_gen_builds_a_users_kernel_from_a_file_saved_on_windows(cli):
         ("gemm_nvfp4 --target sm_120a -p out_dtype=fp16", "Did you mean 'f16'"),
         ("gemm_nvfp4 --target sm_120a -p stages=many", "Choose from: 2, 3, 4, 5"),
         ("gemm_nvfp4 --target sm_120a -p stages", "NAME=VALUE"),
-        ("gemm_nvfp4", "Give one --target"),
+        ("gemm_nvfp4", "Give a --target"),
         ("--target sm_120a", "Name a kernel"),
         ("--all gemm_nvfp4", "with no kernel"),
         ("mine.py:mien --target sm_80", "Did you mean 'mine'"),
@@ -139,3 +139,20 @@ def test_diff_finds_changed_missing_and_orphaned_files_but_not_line_endings(cli)
 @pytest.mark.parametrize("folder", [".", "absent"])
 def test_diff_of_nothing_is_no_pass(cli, folder):
     assert cli(f"diff {folder}").code == 2
+
+
+def test_diff_of_two_files_prints_the_change_and_its_sum(cli):
+    Path("mine.py").write_text(USER_FILE)
+    cli("gen mine.py:mine -t sm_80 -o a.ptx")
+    text = Path("a.ptx").read_text()
+    Path("renamed.ptx").write_text(text.replace("%rd", "%address"))
+    Path("b.ptx").write_text(text.replace("    ret;", "    bar.sync 0;\n    ret;"))
+    assert cli("diff a.ptx renamed.ptx")[:2] == (0, "")
+    done = cli("diff a.ptx b.ptx")
+    assert (done.code, [line for line in done.out.splitlines()[2:] if line[0] in "+-"]) == (1, ["+    bar.sync 0;"])
+    assert "Instructions: 4 -> 5 (+1 bar.sync)\nPTX registers: 2 -> 2\n" in done.out
+    (finding,) = json.loads(cli("diff a.ptx b.ptx --json").out)
+    assert (finding["added"], finding["removed"], finding["instructions"]["bar.sync"]) == (1, 0, [0, 1])
+    for line, message in [("a.ptx", "a second file"), ("a.ptx mine.py", "mine.py:1:"), (". a.ptx", "not with a.ptx")]:
+        done = cli(f"diff {line}")
+        assert (done.code, message in done.err) == (2, True)

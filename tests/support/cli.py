@@ -14,7 +14,7 @@ class Done(NamedTuple):
 
 
 @pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
+def cli(capfd, tmp_path, monkeypatch):
     """Runs a command line in an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -22,6 +22,6 @@ def cli(capsys, tmp_path, monkeypatch):
     def run(line):
         with pytest.raises(SystemExit) as done:
             main(shlex.split(line))
-        return Done(done.value.code, *capsys.readouterr())
+        return Done(done.value.code, *capfd.readouterr())
 
     return run

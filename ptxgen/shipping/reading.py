@@ -1,0 +1,108 @@
+"""Reading back what `ptxgen gen` wrote."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from attrs import evolve, fields_dict
+
+from ptxgen.errors import InputError, unknown
+from ptxgen.files import read_bytes
+from ptxgen.ir.grid import Grid
+from ptxgen.ir.program import MANIFEST_FORMAT, TENSOR_MAP, Argument, Manifest, Program
+from ptxgen.isa.targets import MAX_CLUSTER, Target, as_dim3, parse_version, target_named
+from ptxgen.isa.types import TYPES
+from ptxgen.records import field, reading
+
+_AGAIN = "run `ptxgen gen` again"
+_TENSOR_MAP_BYTES = 128
+
+
+class Cubin(NamedTuple):
+    driver: tuple[int, int]
+    sha256: str
+
+
+class Shipped(NamedTuple):
+    """A manifest on disk. The files beside it are read only when they are asked for."""
+
+    path: Path
+    manifest: Manifest
+    cubin: Cubin | None
+
+    @property
+    def target(self) -> Target:
+        return target_named(self.manifest.target)
+
+    def program(self) -> Program:
+        program, manifest = Program.read(self.path.with_suffix(".ptx")), self.manifest
+        module, entry = program.module, program.module.entries.get(manifest.entry)
+        sizes = [_TENSOR_MAP_BYTES if a.type == TENSOR_MAP else TYPES[a.type].bits // 8 for a in manifest.arguments]
+        found = module.target, str(module.version), entry and [param.nbytes for param in entry.params]
+        if found != (manifest.target, manifest.ptx_version, sizes):
+            raise InputError(f"{self.path} is not the manifest of {program.source}; {_AGAIN}.")
+        return evolve(program, manifest=manifest)
+
+    def image(self) -> bytes:
+        assert self.cubin
+        data = read_bytes(path := self.path.with_suffix(".cubin"))
+        if hashlib.sha256(data).hexdigest() != self.cubin.sha256:
+            raise InputError(f"{path} is damaged, or is not the cubin that {self.path.name} was made with; {_AGAIN}.")
+        return data
+
+
+def find(folder: Path, name: str) -> list[Shipped]:
+    """The kernel of that name for each target, from the folder itself and from those of its targets."""
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}; give the one that `ptxgen gen` wrote to.")
+    paths = [*sorted(folder.glob("*.json")), *sorted(folder.glob("sm_*/*.json"))]
+    if not (found := [read_manifest(path) for path in paths if path.stem == name]):
+        raise unknown(f"kernel in {folder}:", name, sorted({path.stem for path in paths}))
+    return found
+
+
+def read_manifest(path: Path) -> Shipped:
+    """Keys that it does not know are passed over, so that a format can gain some."""
+    with reading(path, "a JSON manifest") as fields:
+        if not isinstance(fields, dict) or "format" not in fields:
+            raise InputError(f"This is not a manifest; {_AGAIN}.")
+        if (version := field(fields, "format", int)) != MANIFEST_FORMAT:
+            raise InputError(f"Its format is {version}, and this ptxgen reads {MANIFEST_FORMAT}; update, or {_AGAIN}.")
+        arguments = tuple(map(_argument, field(fields, "arguments", list)))
+        block, cluster, grid = (field(fields, key, list, None) for key in ("block", "cluster", "grid"))
+        manifest = Manifest(
+            entry=field(fields, "entry", str),
+            target=target_named(field(fields, "target", str)).name,
+            ptx_version=str(parse_version(field(fields, "ptx_version", str))),
+            params=field(fields, "params", dict),
+            arguments=arguments,
+            block=None if block is None else as_dim3("block", block, 1, Target.max_block),
+            dynamic_shared=_count(fields, "dynamic_shared", 0),
+            cluster=None if cluster is None else as_dim3("cluster", cluster, 1, (MAX_CLUSTER,) * 3),
+            fallbacks=tuple(field(fields, "fallbacks", list)),
+            grid=None if grid is None else Grid.parse(grid, [a.name for a in arguments if a.is_integer]),
+        )
+        cubin = field(fields, "cubin", dict, None)
+        return Shipped(path, manifest, None if cubin is None else _cubin(cubin))
+
+
+def _count(fields: dict[str, Any], key: str, least: int) -> int:
+    if (count := field(fields, key, int)) < least:
+        raise InputError(f'"{key}" must be {least} or more, not {count}.')
+    return count
+
+
+def _argument(fields: object) -> Argument:
+    if not isinstance(fields, dict):
+        raise InputError(f'Each of "arguments" must be an object, with the keys {", ".join(fields_dict(Argument))}.')
+    if (type_ := field(fields, "type", str)) not in (*TYPES, TENSOR_MAP):
+        raise unknown("type", type_, [*TYPES, TENSOR_MAP])
+    sizes = _count(fields, "alignment", 1), _count(fields, "least_bytes", 0)
+    return Argument(field(fields, "name", str), type_, field(fields, "points_to", str, None), *sizes)
+
+
+def _cubin(fields: dict[str, Any]) -> Cubin:
+    if not (release := re.fullmatch(r"(\d{1,3})\.(\d{1,3})", field(fields, "driver", str))):
+        raise InputError('The cubin\'s "driver" must be a release of CUDA, such as "13.0".')
+    return Cubin((int(release[1]), int(release[2])), field(fields, "sha256", str))

@@ -1,0 +1,34 @@
+"""The files that are made of a kernel."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ptxgen.ir.program import Program
+from ptxgen.shipping.header import c_header, interface_of
+from ptxgen.toolchain.assemblers import get_assembler
+from ptxgen.toolchain.cache import cached_assembly
+
+
+def files_of(program: Program, path: Path, *, cubin: bool) -> dict[Path, bytes]:
+    """The PTX at `path`, and beside it the manifest and perhaps a cubin."""
+    assert program.manifest
+    files, facts = {path: program.ptx.encode()}, {}
+    if cubin:
+        ptxas = get_assembler("ptxas")
+        files[path.with_suffix(".cubin")] = image = cached_assembly(ptxas, program, program.target).cubin
+        facts["cubin"] = {"driver": f"{ptxas.release[0]}.0", "sha256": hashlib.sha256(image).hexdigest()}
+    return files | {path.with_suffix(".json"): program.manifest.to_json(**facts).encode()}
+
+
+def folder_of(name: str, programs: Sequence[Program], *, cubin: bool, header: bool) -> dict[Path, bytes]:
+    """The files of one kernel on several targets, by their paths inside the output folder."""
+    files: dict[Path, bytes] = {}
+    alike: dict[object, list[Program]] = {}
+    for program in sorted(programs, key=lambda program: (program.target.sm, program.target.suffix)):
+        files |= files_of(program, Path(program.target.name, f"{name}.ptx"), cubin=cubin)
+        alike.setdefault(interface_of(program), []).append(program)
+    for group in alike.values() if header else ():
+        prefix = name if len(alike) == 1 else f"{name}_{group[0].target}"
+        files[Path(f"{prefix}.h")] = c_header(prefix, group).encode()
+    return files
