@@ -1,6 +1,6 @@
 """Write NVIDIA PTX from Python, and run it on a GPU or on a CPU simulator.
 
-The names in `__all__` here and in `ops`, `formats`, `checkpoints`, `kernels` and `errors` are public, and no others.
+The names in `__all__` here and in `ops`, `formats`, `checkpoints`, `kernels`, `errors` and `testing` are public.
 """
 
 import importlib
@@ -73,6 +73,8 @@ if TYPE_CHECKING:
     from ptxgen.runtime.simulator import Simulator
     from ptxgen.runtime.streams import Event, Graph, Stream
     from ptxgen.sim.tracer import Trace
+
+__version__ = "0.1.0"
 
 __all__ = [
     "TARGETS",

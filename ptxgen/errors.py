@@ -50,6 +50,9 @@ class PtxgenError(Exception):
         headline = f"{type(self).__name__}: {self.message}"
         return f"{self.where}\n{headline}" if self.where else headline
 
+    def as_json(self) -> dict[str, str]:
+        return {"kind": type(self).__name__, "where": self.where, "message": self.message}
+
 
 class InputError(PtxgenError, ValueError):
     """A name, argument or file cannot be used."""

@@ -66,6 +66,8 @@ def write_files(contents: Mapping[Path, bytes]) -> list[Path]:
                 shutil.copymode(final, draft)
         for draft, path in staged:
             os.replace(draft, path)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
     finally:

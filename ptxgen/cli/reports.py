@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
+from attrs import asdict
 
 from ptxgen.errors import Location
 
@@ -55,6 +56,15 @@ def print_profile(lines: "Mapping[int, LineCounts]") -> None:
             f" {lines[line].spelling}{_source(lines[line].origin)}",
         )
     print(row("total", *(f"{sum(column):.12g}" for column in zip(*figures.values(), strict=True))))
+
+
+def profile_rows(lines: "Mapping[int, LineCounts]") -> list[dict[str, object]]:
+    return [{"line": n, **asdict(c), "origin": c.origin and str(c.origin)} for n, c in sorted(lines.items())]
+
+
+def trace_rows(assignments: "Iterable[Assignment]") -> list[dict[str, object]]:
+    """Values are text, since JSON has no NaN."""
+    return [a._asdict() | {"origin": a.origin and str(a.origin), "value": str(a.value)} for a in assignments]
 
 
 def print_trace(assignments: "Iterable[Assignment]") -> None:

@@ -12,6 +12,7 @@ import typer
 
 from ptxgen.builder.kernel import Kernel
 from ptxgen.builder.origin import authors_traceback
+from ptxgen.cli.completion import device_names
 from ptxgen.errors import InputError, PtxgenError, TargetError, unknown
 from ptxgen.files import read_bytes
 from ptxgen.ir.program import Program
@@ -20,7 +21,9 @@ from ptxgen.isa.targets import Target
 Params = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set a parameter of the kernel.")
 ]
-DeviceName = Annotated[str | None, typer.Option("--device", "-d", help="cuda, cuda:N, sim or sim:TARGET.")]
+DeviceName = Annotated[
+    str | None, typer.Option("--device", "-d", help="cuda, cuda:N, sim or sim:TARGET.", autocompletion=device_names)
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 

@@ -1,14 +1,17 @@
 """`ptxgen run`."""
 
 import io
+import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ptxgen.cli.reports import print_profile, print_trace
-from ptxgen.cli.resolve import DeviceName, say, sizes
-from ptxgen.errors import InputError
+from ptxgen.cli.reports import print_profile, print_trace, profile_rows, progress_bar, trace_rows
+from ptxgen.cli.resolve import AsJson, DeviceName, say, sizes
+from ptxgen.errors import InputError, KernelFault
 from ptxgen.files import write_files
 from ptxgen.isa.targets import Target
 
@@ -28,6 +31,7 @@ def run(
     block: Annotated[str, typer.Option(metavar="X,Y,Z", help="The block of that thread.")] = "0",
     max_steps: Annotated[int | None, typer.Option(min=1, help="The simulator's limit on instructions.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save each buffer here, as argN.npy.")] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Launch a case, and compare its buffers with what it expects."""
     from ptxgen.runtime.case import Buffer, Case
@@ -40,21 +44,37 @@ def run(
     case = Case.read(case_file)
     options = {"sanitize": sanitize, "profile": profile, "trace": traced, "max_steps": max_steps}
     chosen = _device(device, case.program.target, {name: value for name, value in options.items() if value})
+
+    def report(expected: dict[int, str | None], fault: KernelFault | None = None) -> None:
+        assignments, lines = (chosen.last_trace, chosen.last_profile) if isinstance(chosen, Simulator) else ([], {})
+        if as_json:
+            facts: dict[str, object] = {
+                "ok": not (fault or any(expected.values())),
+                "entry": case.entry,
+                "device": chosen.name,
+            }
+            facts |= {"fault": fault and fault.as_json(), "differences": expected}
+            print(json.dumps(facts | {"profile": profile_rows(lines), "trace": trace_rows(assignments)}, indent=2))
+            return
+        print_trace(assignments)
+        if profile and not fault:
+            print_profile(lines)
+
     try:
-        buffers = case.run(chosen)
-    finally:
-        if isinstance(chosen, Simulator) and traced:  # It shows the way to a fault, too.
-            print_trace(chosen.last_trace)
+        with progress_bar(f"Running {case.entry}"), redirect_stdout(sys.stderr if as_json else sys.stdout):
+            buffers = case.run(chosen)
+    except KernelFault as fault:
+        report({}, fault)  # The trace shows the way to it.
+        raise
     if output:
         write_files({output / f"arg{position}.npy": _npy(values) for position, values in buffers.items()})
-    if profile and isinstance(chosen, Simulator):
-        print_profile(chosen.last_profile)
 
     differences = {
         position: argument.expectation.difference(buffers[position])
         for position, argument in enumerate(case.arguments)
         if isinstance(argument, Buffer) and argument.expectation
     }
+    report(differences)
     for position, difference in differences.items():
         if difference:
             say(f"Argument {position}: {difference}")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ptxgen.cli.reports import progress_bar
-from ptxgen.cli.resolve import DeviceName, say
+from ptxgen.cli.resolve import AsJson, DeviceName, say
 from ptxgen.errors import InputError
 from ptxgen.files import write_files
 from ptxgen.isa.targets import DEFAULT_TARGET
@@ -22,6 +22,7 @@ def selftest(
     device: DeviceName = None,
     only: Annotated[str, typer.Option(metavar="TEXT", help="Run the trials whose names hold this.")] = "",
     output: Annotated[Path, typer.Option("--output", "-o", help="The report.")] = Path("ptxgen-selftest.json"),
+    as_json: AsJson = False,
 ) -> None:
     """Run every conversion, MMA layout and library kernel on the GPU, and compare with the simulator."""
     from ptxgen.diagnostics.machine import survey
@@ -59,5 +60,7 @@ def selftest(
     left = f", and {report['not_run']} were not run after a fault" * bool(report["not_run"])
     say(f"{passed.total()} passed and {len(failures)} failed{left}.")
     write_files({output: json.dumps(report, indent=2).encode() + b"\n"})
+    if as_json:
+        print(json.dumps(report, indent=2))
     say(f"The report is {output}" + ("; attach it to a bug." if failures else "."))
     raise typer.Exit(bool(failures))

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -62,3 +63,14 @@ def test_without_ptxas_it_says_what_was_not_checked(cli, monkeypatch):
 def test_bad_input_is_not_a_finding(cli, arguments):
     Path("binary.ptx").write_bytes(b"\x7fELF\xff")
     assert cli(f"check {arguments}").code == 2
+
+
+def test_json_has_the_findings_or_what_ptxas_made(cli):
+    Path("k.ptx").write_text(module("vadd.u32.u32.u32 %r0, %t, %t;"))
+    passed, unassembled = (json.loads(cli(f"check k.ptx --json {option}").out) for option in ("", "--no-ptxas"))
+    assert (passed["ok"], passed["unchecked"], [k["spill_bytes"] for k in passed["ptxas"].values()]) == (True, [], [0])
+    assert (unassembled["ptxas"], len(unassembled["unchecked"])) == (None, 1)
+    done = cli("check k.ptx --target h100 --json")
+    failed = json.loads(done.out)
+    assert (done.code, failed["ok"], failed["target"]) == (1, False, "sm_90a")
+    assert [finding["kind"] for finding in failed["findings"]] == ["TargetError"]

@@ -124,3 +124,26 @@ def test_an_unfit_device_exits_2(cli, options, message):
     done = cli(f"{write_case()} {options}")
     assert done.code == 2
     assert message in done.err
+
+
+def test_json_has_the_differences_the_profile_the_trace_or_the_fault(cli):
+    done = cli(f"{write_case(X)} --json --profile --trace %f1 --thread 1")
+    result = json.loads(done.out)
+    assert (done.code, result["ok"], result["fault"], result["device"]) == (1, False, None, "sim:sm_90a")
+    assert result["differences"]["1"].startswith("2 of 4 values differ")
+    assert [row["value"] for row in result["trace"]] == ["nan"]
+    assert sum(row["sectors_moved"] for row in result["profile"]) == 2
+    done = cli(f"{write_case(block=5)} --json")
+    assert (done.code, json.loads(done.out)["fault"]["kind"]) == (1, "KernelFault")
+
+
+def test_what_a_kernel_prints_stays_out_of_the_json(cli):
+    @kernel(block=1)
+    def hello(k):
+        k.printf("hello\n")
+
+    Path("k.ptx").write_text(hello.build("sm_80").ptx)
+    Path("case.json").write_text('{"ptx": "k.ptx", "grid": 1}')
+    done = cli("run case.json --json")
+    assert (json.loads(done.out)["ok"], done.err.splitlines()[0]) == (True, "hello")
+    assert cli("run case.json").out == "hello\n"
