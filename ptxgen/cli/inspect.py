@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from attrs import asdict
 
+from ptxgen.cli.completion import kernel_names, target_names
 from ptxgen.cli.resolve import AsJson, Params, asked_for, catalogue, program_of
 from ptxgen.cli.workloads import made_up, shape_for
 from ptxgen.errors import InputError
@@ -25,9 +26,17 @@ _RUNNERS_UP = 4
 
 
 def inspect(
-    subject: Annotated[str, typer.Argument(metavar="KERNEL|FILE.ptx", help="A kernel, or anyone's PTX.")],
+    subject: Annotated[
+        str, typer.Argument(metavar="KERNEL|FILE.ptx", help="A kernel, or anyone's PTX.", autocompletion=kernel_names)
+    ],
     target: Annotated[
-        str | None, typer.Option("--target", "-t", help=f"Default: the GPU's, a file's own, or {DEFAULT_TARGET}.")
+        str | None,
+        typer.Option(
+            "--target",
+            "-t",
+            help=f"Default: the GPU's, a file's own, or {DEFAULT_TARGET}.",
+            autocompletion=target_names,
+        ),
     ] = None,
     params: Params = None,
     gpu: Annotated[str | None, typer.Option(help=f"Model a library kernel on one of {', '.join(CHIPS)}.")] = None,

@@ -7,10 +7,10 @@ from attrs import evolve, frozen
 
 from ptxgen.errors import InputError, TargetError
 from ptxgen.formats.names import FLOAT_NAMES
-from ptxgen.formats.schemes import Scheme, get_scheme
+from ptxgen.formats.schemes import Scheme
 from ptxgen.isa.table import lookup
 from ptxgen.isa.targets import WARP_SIZE, Target
-from ptxgen.kernels.gemm.kinds import LONGEST_RUN, Kind, kind_of
+from ptxgen.kernels.gemm.kinds import LONGEST_RUN, Kind, kind_of, named_scheme
 from ptxgen.kernels.gemm.options import Options
 from ptxgen.kernels.quantized_store import require_local
 from ptxgen.layout.layout import Layout
@@ -75,7 +75,8 @@ class Plan:
 
     @cached_property
     def out_scheme(self) -> Scheme | None:
-        return None if self.options.out_dtype in FLOAT_NAMES else require_local(get_scheme(self.options.out_dtype))
+        text = self.options.out_dtype
+        return None if text in FLOAT_NAMES else require_local(named_scheme(text, "out_dtype", FLOAT_NAMES))
 
     @cached_property
     def unpacks(self) -> bool:
