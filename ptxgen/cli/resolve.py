@@ -77,19 +77,7 @@ def program_of(subject: str, gpu: Target | None, params: list[str] | None) -> Pr
 
 def asked_for(kernel: Kernel, manifest: Manifest, settings: list[str] | None) -> dict[str, ParamValue | None]:
     """The parameters of a build, less the choices that the kernel made itself."""
-    names = (setting.partition("=")[0].strip() for setting in settings or [])
-    return {**kernel.defaults, **{name: manifest.params[name] for name in names}}
-
-
-def _kernel_in(path: Path, name: str) -> Kernel:
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    spec = importlib.util.spec_from_file_location("__ptxgen_user__", path)
-    assert spec
-    assert spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.resolve().parent))  # As `python file.py` does.
-    spec.loader.exec_module(module)
+    return {**kernel.defaults, **{name: manifest.params[name] for name in parameters(settings)}}
 
 
 class Finder:

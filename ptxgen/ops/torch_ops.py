@@ -116,7 +116,7 @@ _register("dequantize(Tensor[] q, str scheme, ScalarType out_dtype", "Tensor", _
 _register(
     "matmul(Tensor[] x, str x_scheme, Tensor[] w, str w_scheme, ScalarType out_dtype, Tensor? bias=None, "
     'str activation="none", Tensor? residual=None, float alpha=1.0, str? out_scheme=None, float? global_scale=None, '
-    "Tensor[] up=[], bool tune=False",
+    "Tensor[]? up=None, bool tune=False",
     "Tensor[]",
     _matmul,
     _fake_matmul,
@@ -157,7 +157,7 @@ def trace_matmul(x: Any, w: Any, epilogue: Epilogue, tune: bool, device: Device 
     bias, activation, residual, alpha, out_dtype, scheme, global_scale, up = epilogue
     own_dtype, own_device = (x._dtype, x._device) if isinstance(x, QuantizedTensor) else (x.dtype, None)
     dtype, on = _dtype(own_dtype if out_dtype is None else out_dtype), _name(device, own_device)
-    scheme, second = scheme.text if isinstance(scheme, Scheme) else scheme, [] if up is None else _parts(up)[0]
+    scheme, second = scheme.text if isinstance(scheme, Scheme) else scheme, None if up is None else _parts(up)[0]
     buffers = torch.ops.ptxgen.matmul(
         *_parts(x), *_parts(w), dtype, bias, activation, residual, alpha, scheme, global_scale, second, tune, on
     )
