@@ -122,7 +122,7 @@ def test_bench_takes_a_users_kernel_with_its_arguments(cli, driver):
         ("-d sim", "No time is printed without a GPU"),
         ("-d cuda:3", "No time is printed without a GPU"),
         ("-d cuda --shape 8,8", "is 3 sizes"),
-        ("-d cuda --shape 8,8,8", "multiple of 64"),
+        ("-d cuda --shape 8,8,8", "multiple of 32"),
     ],
 )
 def test_bench_refuses_to_print_a_time(cli, driver, options, message):

@@ -14,9 +14,17 @@ def test_the_golden_files_are_todays_output():
     assert done.value.code == 0, "if the change is meant, run `make golden`"
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=str)
+def each_target():
+    usual = "sm_75", "sm_80", "sm_90a", "sm_120a"
+    return [pytest.param(target, marks=[pytest.mark.full] * (target.name not in usual)) for target in TARGETS]
+
+
+@pytest.mark.parametrize("target", each_target(), ids=str)
 def test_ptxas_takes_each_kernel_on_each_of_its_targets_without_spills(target):
     programs, _ = build_catalogue(target)
-    assert {assemble(program).usage[name].spill_bytes for name, program in programs.items()} <= {0}
-    assert ("gemm_nvfp4" in programs) == (target.name in ("sm_120a", "sm_120f", "sm_121a", "sm_121f"))
-    assert programs.keys() >= CATALOGUE.keys() - {"gemm_nvfp4"}
+    assert {name for name, program in programs.items() if assemble(program).usage[name].spill_bytes} == set()
+    assert programs.keys() == {name for name, kernel in CATALOGUE.items() if kernel._exists_on(target)}
+    block_scaled = {"gemm_nvfp4", "gemm_mxfp4", "gemm_mxfp8"} if target.family != 120 or not target.suffix else set()
+    assert target.sm < 80 or CATALOGUE.keys() - programs.keys() == block_scaled | (
+        {"gemm_fp8"} if target.sm < 89 else set()
+    )

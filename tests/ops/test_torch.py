@@ -52,6 +52,15 @@ def test_a_layer_compiles_as_one_graph_for_any_number_of_rows(compiler):
         assert_equal(compiled(x := values(130), w), layer(x, w))
 
 
+def test_an_epilogue_and_a_quantised_result_compile_too():
+    def fused(x):
+        q = ops.matmul(x, w, bias=bias, activation="gelu", alpha=0.5, out_scheme="mxfp8")
+        return ops.dequantize(q)
+
+    x, w, bias = values(3, torch.bfloat16), ops.quantize(values(32), "int4"), values(1)[0, :32]
+    assert_equal(torch.compile(fused, fullgraph=True, backend="aot_eager")(x), fused(x))
+
+
 def test_a_quantised_tensor_can_leave_a_compiled_function():
     q = torch.compile(lambda x: ops.quantize(x, "nvfp4"), fullgraph=True, backend="aot_eager")(values(3))
     eager = ops.quantize(values(3), "nvfp4")

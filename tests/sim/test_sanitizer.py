@@ -194,21 +194,21 @@ def test_an_offset_known_only_at_run_time_is_checked_then(sim, access, good, bad
         function.launch(sim.zeros(64, "f32"), bad, grid=1)
 
 
-@pytest.mark.parametrize(("tile_n", "stages"), [(128, 2), pytest.param(256, 3, marks=pytest.mark.full)])
-def test_deleting_any_barrier_commit_or_wait_from_the_gemm_is_found(sim, tile_n, stages):
-    rng, depth = np.random.default_rng(0), 128 * (2 * stages + 2)
-    a, b = (ops.quantize(varied(rng, 128, depth), "nvfp4", device=sim) for _ in range(2))
-    program = gemm_nvfp4.build("sm_120a", tile_n=tile_n, stages=stages)
+@pytest.mark.parametrize(("tile", "stages"), [(64, 2), pytest.param(128, 3, marks=pytest.mark.full)])
+def test_deleting_any_barrier_commit_or_wait_from_the_gemm_is_found(sim, tile, stages):
+    """One block takes two tiles, the second on the heels of the first."""
+    rng, depth = np.random.default_rng(0), 128 * (stages + 2)
+    a, b = (ops.quantize(varied(rng, rows, depth), "nvfp4", device=sim) for rows in (tile, 2 * tile))
+    program = gemm_nvfp4.build("sm_120a", tile_m=tile, tile_n=tile, stages=stages, pipeline="cp_async")
     lines, shared = program.ptx.splitlines(), program.manifest.dynamic_shared
 
     def go(text):
-        arguments = Empty((128, 128), "bf16"), *a._buffers, *b._buffers, 128, 128, depth
+        arguments = Empty((tile, 2 * tile), "bf16"), *a._buffers, *b._buffers, tile, 2 * tile, depth, 1, 1.0
         launch(sim, sim.load(Program(text)), *arguments, grid=1, shared=shared)
 
     go(program.ptx)
-    # The last wait only lets the copies past the end of K finish; nothing reads them.
-    *needed, _ = (n for n, line in enumerate(lines) if re.match(r"\s*(bar\.sync|cp\.async\.(wait|commit))", line))
-    assert len(needed) == 2 + 4 * stages
+    needed = [n for n, line in enumerate(lines) if re.match(r"\s*(bar\.sync|cp\.async\.(wait|commit))", line)]
+    assert len(needed) == 7 + stages
     for number in needed:
         with pytest.raises(KernelFault, match=r"race|still copying"):
             go("\n".join(lines[:number] + lines[number + 1 :]))

@@ -1,12 +1,13 @@
 """What an operand is: its elements, and where in the product its scales apply."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 from attrs import frozen
 
-from ptxgen.errors import InputError
+from ptxgen.errors import InputError, unknown
 from ptxgen.formats.elements import ELEMENTS, Element
-from ptxgen.formats.schemes import Block, Scheme, get_scheme
+from ptxgen.formats.schemes import SCHEMES, VALUES, Block, Scheme, get_scheme
 from ptxgen.tiles.elements import bits_in_tile
 
 HALVES = "bf16", "f16"
@@ -66,6 +67,13 @@ class Kind:
         return -(-depth * self.bits // 128) * 16
 
 
+def named_scheme(text: str, what: str, floats: Sequence[str]) -> Scheme:
+    """For a parameter that may also be one of `floats`."""
+    if (start := text.partition(",")[0].strip().lower()) not in (*SCHEMES, *VALUES):
+        raise unknown(what, start, [*floats, *SCHEMES, *VALUES])
+    return get_scheme(text)
+
+
 @lru_cache(maxsize=1024)
 def kind_of(text: str) -> Kind:
     """From "bf16", "f16", a scheme, or "SCHEME as bf16": its codes, times any inner scales, already widened."""
@@ -74,7 +82,7 @@ def kind_of(text: str) -> Kind:
     name, _, half = text.partition(" as ")
     if name in ("f32", "float32") or half not in ("", *HALVES):
         raise InputError(f"A GEMM's operand is bf16, f16 or a scheme such as nvfp4, not {text!r}.")
-    scheme = get_scheme(name)
+    scheme = named_scheme(name, "operand", HALVES)
     group = scheme.granularity[1]
     if scheme.axis != -1 or (group and group not in (16, 32, 64) and group % LONGEST_RUN):
         raise InputError(
