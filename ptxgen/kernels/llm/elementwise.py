@@ -1,5 +1,6 @@
 """A kernel from a Python function of single values."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -72,6 +73,12 @@ class Elementwise(Kernel):
 
     def _variant(self, target: Target, params: dict[str, ParamValue]) -> Variant:
         kinds = kinds_of(str(params["operands"]))
+        try:
+            inspect.signature(self._each).bind(None, *kinds)
+        except TypeError:
+            raise InputError(
+                f"The function must take the builder and the {len(kinds)} operands, as `lambda k, x, y: x * y` takes 2."
+            ) from None
         arguments = (
             Argument("out", "u64", str(params["out_dtype"])),
             *(Argument(f"x{n}", "f32") if x == SCALAR else Argument(f"x{n}", "u64", x) for n, x in enumerate(kinds)),

@@ -1,6 +1,5 @@
 """A caller's function, applied to each element."""
 
-import inspect
 import math
 import numbers
 from collections.abc import Sequence
@@ -15,6 +14,8 @@ from ptxgen.ops.homes import is_traced
 from ptxgen.ops.llm.call import Call
 from ptxgen.runtime.device import Device
 
+_kernel_of = lru_cache(maxsize=256)(Elementwise)
+
 
 def elementwise(function: Function, *operands: Any, out_dtype: Any = None, device: Device | str | None = None) -> Any:
     """`function(k, *values)` for each element of arrays of one shape. An operand may also be a number.
@@ -28,17 +29,6 @@ def elementwise(function: Function, *operands: Any, out_dtype: Any = None, devic
     return run_elementwise(function, operands, out_dtype, device)
 
 
-@lru_cache(maxsize=256)
-def _kernel_of(function: Function, count: int) -> Elementwise:
-    try:
-        inspect.signature(function).bind(None, *range(count))
-    except TypeError:
-        raise InputError(
-            f"The function must take the builder and the {count} operands, as `lambda k, x, y: x * y` does for 2."
-        ) from None
-    return Elementwise(function)
-
-
 def run_elementwise(function: Function, operands: Sequence[Any], out_dtype: Any, device: Device | str | None) -> Any:
     places = [place for place, x in enumerate(operands) if not isinstance(x, numbers.Real)]
     if not callable(function) or not places:
@@ -50,7 +40,7 @@ def run_elementwise(function: Function, operands: Sequence[Any], out_dtype: Any,
             raise InputError(f"{given.name} is {given.shape}, and the first array {first.shape}; broadcast them first.")
     kinds = ",".join(arrays[place].kind if place in arrays else SCALAR for place in range(len(operands)))
     dtype, count = first.kind if out_dtype is None else float_name(out_dtype, "out_dtype"), math.prod(first.shape)
-    setup = setups.elementwise(_kernel_of(function, len(operands)), count, kinds, dtype)
+    setup = setups.elementwise(_kernel_of(function), count, kinds, dtype)
     with call.on_stream():
         values = [call.take(arrays[place]) if place in arrays else float(x) for place, x in enumerate(operands)]
         call.launch(setup, out := call.empty(first.shape, dtype), *values, count)
