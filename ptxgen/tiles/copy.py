@@ -45,13 +45,18 @@ class TiledCopy:
         return cls(partition.repeated(shape or partition.shape), threads.size)
 
     @classmethod
-    def row_major(cls, element: Any, shape: Shape, threads: int, vector: int | None = None) -> "TiledCopy":
-        """Neighbouring threads take neighbouring runs of `vector` elements of a row; by default of 16 bytes."""
+    def row_major(
+        cls, element: Any, shape: Shape, threads: int, vector: int | None = None, across: int = 0
+    ) -> "TiledCopy":
+        """Neighbouring threads take neighbouring runs of `vector` elements of a row; by default of 16 bytes.
+
+        As many as can share a row, or up to `across`.
+        """
         rows, columns = static_shape(shape)
         if not is_static(threads) or threads < 1:
             raise BuildError(f"A copy is shared by a constant number of threads, not by {threads!r}.")
         vector = math.gcd(columns, vector or 8 * VECTOR_BYTES // bits_in_tile(element_of(element)))
-        across = math.gcd(columns // vector, threads)
+        across = math.gcd(columns // vector, threads, across)
         grid = Layout((math.gcd(rows, threads // across), across), (across, 1))
         return cls(cls.of(grid, Layout((1, vector)), shape).partition, threads)
 

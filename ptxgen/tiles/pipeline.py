@@ -44,18 +44,22 @@ def _arrange(layouts: Sequence[SharedLayout], extra: int) -> tuple[list[int], in
 
 
 class Pipeline:
-    """Every thread both copies and reads, with one barrier for each step. The strips run along `axis`."""
+    """Every thread both copies and reads, with one barrier for each step. The strips run along `axis`.
+
+    `across` is as for `TiledCopy.row_major`.
+    """
 
     _EXTRA_BYTES = 0
 
     def __init__(
-        self, k: Builder, layouts: Sequence[SharedLayout], stages: int, threads: int, *, axis: int = 1
+        self, k: Builder, layouts: Sequence[SharedLayout], stages: int, threads: int, *, axis: int = 1, across: int = 0
     ) -> None:
         if not layouts or not all(isinstance(layout, SharedLayout) for layout in layouts):
             raise BuildError("A pipeline takes a list with a SharedLayout for each tile of a stage.")
         if not is_static(stages) or stages < 2 or axis not in (0, 1):
             raise BuildError(f"A pipeline has 2 or more stages, along axis 0 or 1; not {stages!r}, along {axis!r}.")
         self._k, self._layouts, self._stages, self._threads, self._axis = k, layouts, stages, threads, axis
+        self._across = across
         self._starts, self._size = _arrange(layouts, self._EXTRA_BYTES)
         self._memory = k.shared(u8, stages * self._size, align=max(each.alignment for each in layouts), dynamic=True)
         self._last = (self._memory + (stages - 1) * self._size).address
@@ -124,10 +128,10 @@ class Pipeline:
         with items() as item:
             given, cuts = feed(item), []
             for strip, layout, every in self._cuts(given):
-                copy = TiledCopy.row_major(layout.element, layout.shape, self._threads, strip.align).get_slice(k)
+                tiled = TiledCopy.row_major(layout.element, layout.shape, self._threads, strip.align, self._across)
                 size = layout.shape[self._axis]
                 wanted = strip.narrow(self._axis, 0, ceil_div(given.steps, every) * size, multiple=size)
-                cuts.append((copy, wanted, layout, every))
+                cuts.append((tiled.get_slice(k), wanted, layout, every))
 
             def fill(stage: Ptr[u8], step: Index) -> None:
                 for (copy, strip, layout, every), tile in zip(cuts, self._tiles(stage), strict=True):

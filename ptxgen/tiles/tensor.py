@@ -175,6 +175,13 @@ class GlobalTensor:
     def _runs(self, partition: Partition) -> list[list[int]]:
         return runs(self._offsets(partition), self.bits, self.align * self.bits)
 
+    def _own_offset(self, thread: Thread, partition: Partition) -> tuple[Index, int] | None:
+        """With constant strides, the bytes to a thread's corner are one register, which is made ahead of any loop."""
+        if not all(is_static(axis.stride) and axis.stride < 1 << 32 for axis in self._axes):
+            return None
+        offsets = partition.threads @ np.array([axis.stride for axis in self._axes]) * self.bits // 8
+        return thread.offset(offsets) if offsets.max() < 1 << 31 else None
+
     def _places(
         self, thread: Thread, partition: Partition, found: list[list[int]]
     ) -> Iterator[tuple[Ptr[u8], Reg[pred] | None]]:
@@ -183,8 +190,11 @@ class GlobalTensor:
         pitches = [self._pitch(axis) for axis in axes]
         clamps = [axis.clamped is not None and axis.left is not None for axis in axes]
         start = self.pointer
-        for axis, at, pitch, clamp in zip(axes, corner, pitches, clamps, strict=True):
-            start = start if clamp else self._step(start, axis, at, pitch)
+        if not any(clamps) and (offset := self._own_offset(thread, partition)):
+            start = start + offset[0] + offset[1]
+        else:
+            for axis, at, pitch, clamp in zip(axes, corner, pitches, clamps, strict=True):
+                start = start if clamp else self._step(start, axis, at, pitch)
 
         @cache
         def room(position: int) -> Reg[s32]:
