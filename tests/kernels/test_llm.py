@@ -1,5 +1,6 @@
-"""A language model's kernels on each kind of array, and their grids."""
+"""A language model's kernels on each kind of array, their grids, and their cost."""
 
+import bench_llm
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,7 @@ from ptxgen.diagnostics.workloads.llm import WORKLOADS
 from ptxgen.kernels import CATALOGUE
 from ptxgen.runtime.array import Array
 from ptxgen.toolchain.chips import get_chip
+from ptxgen.toolchain.ptxas import assemble
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -37,3 +39,35 @@ def test_each_kind_of_array_gives_its_own_kind(backend):
     on_host, on_device = chain(*(x.numpy() for x in given), device=backend), chain(*map(backend.array, given))
     assert (type(expected), type(on_host), type(on_device)) == (torch.Tensor, np.ndarray, Array)
     assert expected.tolist() == on_host.tolist() == on_device.numpy().tolist()
+
+
+def each_case(usual):
+    cases = bench_llm.ATTENTION + bench_llm.ROWS
+    return [pytest.param(case, id=case.title, marks=[pytest.mark.full] * (case.title not in usual)) for case in cases]
+
+
+@pytest.mark.parametrize("case", each_case(["Prefill, head 128", "Decode, head 128", "RMS norm"]))
+def test_no_bank_conflicts_and_each_key_and_value_is_read_once(case):
+    seen = bench_llm.traffic(case, keys=200)
+    queries = 128 * (case.kernel == "fmha_prefill")
+    assert (seen.bank_conflicts, seen.copied) == (0, (2 * 200 + queries) * case.head * 2)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", each_case([]))
+def test_fewer_instructions_than_triton_for_the_same_result(case):
+    assert bench_llm.agree(case)
+    assert bench_llm.ours(case, "sm_120a").usual < bench_llm.theirs(case, "sm_120a").usual
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_120a"])
+def test_no_variant_spills_at_the_shapes_of_qwen3_8b(target):
+    variants = [(name, {}) for name in WORKLOADS] + [("fmha_decode", {"head": 64}), ("sample", {"dtype": "bf16"})]
+    variants += [("rmsnorm", {"add": True, "out_dtype": to}) for to in ("bf16", "nvfp4", "fp8_token")]
+    variants += [("swiglu", {"out_dtype": to}) for to in ("nvfp4", "mxfp8", "fp8")]
+    variants += [
+        ("fmha_prefill", {"head": head, "tile_m": rows, "ragged": True}) for head in (64, 128) for rows in (64, 128)
+    ]
+    spills = [assemble(CATALOGUE[name].build(target, **params)).usage[name].spill_bytes for name, params in variants]
+    assert spills == [0] * len(variants)

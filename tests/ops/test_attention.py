@@ -9,6 +9,7 @@ from ptxgen import ops
 from ptxgen.errors import InputError
 from ptxgen.kernels.llm import setups
 from ptxgen.ops.loading import loaded
+from ptxgen.toolchain.chips import get_chip
 
 
 def frequencies_of(head):
@@ -122,8 +123,8 @@ def test_a_static_kernel_has_its_sizes_built_in(device):
 @pytest.mark.parametrize(
     ("target", "dtype", "heads", "lengths"),
     [
-        ("sm_120a", BF16, (4, 1, 128), [1, 128, 129, 1300, 0]),
-        ("sm_80", F16, (9, 3, 64), [17, 200]),
+        ("sm_120a", BF16, (4, 1, 128), [1, 128, 129, 1100, 0]),
+        ("sm_80", F16, (9, 3, 64), [17, 300]),
         ("sm_90", BF16, (13, 1, 64), [70, 300]),
         full("sm_89", F16, (16, 1, 128), [5, 700]),
         full("sm_80", BF16, (2, 2, 64), [63, 64, 65, 9000]),
@@ -151,17 +152,18 @@ def test_very_large_logits_choose_the_best_keys_alike(device, name, dtype, sizes
 
 
 @pytest.mark.parametrize("name", ["fmha_prefill", "fmha_decode"])
-@pytest.mark.parametrize("slope", [0.05, 0.3])
-def test_a_maximum_that_keeps_growing_is_followed(device, name, slope):
+@pytest.mark.parametrize("slope", [0.03, 0.3])
+def test_a_maximum_that_keeps_growing_is_followed(device, name, slope, monkeypatch):
     """The gentle slope stays within the headroom for a step, and the steep one passes it at each."""
-    q, k, v = inputs(F16, 1, 1, 1, 64, [400] * 86 if name == "fmha_decode" else [400], spread=0.5)
+    monkeypatch.setattr(ops.llm.attention, "chip_of", lambda _: get_chip("a100").with_sms(1))
+    q, k, v = inputs(F16, 1, 1, 1, 64, [400], spread=0.5)
     q[..., 0], k[..., 0] = 8, slope * torch.arange(403)
     ours = getattr(ops, name)(q if name == "fmha_prefill" else q[:, 0], k, v, 400, device=device)
-    assert_within(ours.reshape(q.shape), *attention(q, k, v, [400] * len(q), [1] * len(q), False))
+    assert_within(ours.reshape(q.shape), *attention(q, k, v, [400], [1], False))
 
 
 def test_one_graph_decodes_at_every_position_from_a_cache_that_nothing_initialised(backend):
-    prompt, total, capacity, sizes = 127, 130, 256, (2, 1, 64)
+    prompt, total, capacity, sizes = 255, 258, 300, (2, 1, 64)
     qkv, frequencies = random(0, 1, total, 256), backend.array(frequencies_of(64))
     k, v, q, out = (backend.empty(shape, "bf16") for shape in [(1, 1, capacity, 64)] * 2 + [(1, 1, 2, 64)] * 2)
     ops.rope_cache(backend.array(qkv[:, :prompt]), k, v, frequencies)

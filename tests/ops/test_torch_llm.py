@@ -1,18 +1,12 @@
-"""A language model's operations as torch's own, and on each kind of array."""
+"""A language model's operations as torch's own."""
 
-import numpy as np
 import pytest
 import torch
 from support.llm import BF16, F16, random
 
-from ptxgen import Simulator, ops
+from ptxgen import ops
 
 ops.register_with_torch()
-
-
-@pytest.fixture(autouse=True)
-def _plain_simulator(monkeypatch):
-    monkeypatch.setattr("ptxgen.ops.homes.get_device", lambda _, sim=Simulator(): sim)
 
 
 def halve(k, x, factor):

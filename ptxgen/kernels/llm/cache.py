@@ -12,18 +12,19 @@ from ptxgen.tiles.shared_layout import SharedLayout
 from ptxgen.tiles.tensor import GlobalTensor
 
 Head = Literal[64, 128]
-KEYS = 64
-"""Of one step."""
+MMA = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
 STAGES = 2
+_LINE = 8
+"""The threads that copy a row together, 128 bytes at a time. With more, each would test and address more rows."""
 
 
 def key_count(k: Builder, length: Ptr[u32], added: Reg[u32], capacity: Reg[u32]) -> Reg[u32]:
     return k.min(k.min(k.ld(length), capacity) + k.min(added, capacity), capacity)
 
 
-def pipeline_of(k: Builder, dtype: str, head: int, threads: int) -> Pipeline:
+def pipeline_of(k: Builder, dtype: str, shape: tuple[int, int], threads: int) -> Pipeline:
     """A stage has a tile of keys and one of values."""
-    return Pipeline(k, [SharedLayout.row_major(dtype, (KEYS, head))] * 2, STAGES, threads, axis=0)
+    return Pipeline(k, [SharedLayout.row_major(dtype, shape)] * 2, STAGES, threads, axis=0, across=_LINE)
 
 
 def strip(

@@ -1,6 +1,7 @@
 """Attention for one query of each head, shared among blocks along the cache."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
@@ -15,29 +16,44 @@ from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.isa.types import TYPES, f32, s32, u32
 from ptxgen.kernels.cast.codes import to_words
 from ptxgen.kernels.last_arrival import is_last_to_arrive
-from ptxgen.kernels.llm.cache import KEYS, STAGES, Head, key_count, pipeline_of, strip
+from ptxgen.kernels.llm.cache import MMA, STAGES, Head, key_count, pipeline_of, strip
 from ptxgen.kernels.llm.limits import Half, group_of
-from ptxgen.kernels.llm.softmax import NO_OFFSET, Softmax, inverse, masked, power
+from ptxgen.kernels.llm.softmax import NO_OFFSET, Softmax, inverse, power
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import ceil_div
+from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.mma import TiledMma
+from ptxgen.tiles.partition import Partition
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.shared_layout import SharedLayout
 from ptxgen.tiles.tensor import GlobalTensor
 from ptxgen.tiles.words import store_words
 
-_SLICE = 16
-WARPS = KEYS // _SLICE
+WARPS = 4
 THREADS = WARPS * WARP_SIZE
 MAX_GROUP = 16
-LEAST_KEYS = STAGES * KEYS
-"""Of a block, which asks for that many at once."""
 
 _TAIL = 8
 """A row of a part has its sums, and then room for its offset and total that also keeps rows off each other's banks."""
 _RUN: Final = 4
 _USUAL_SPLITS = 16
 _AT_ONCE = 8
+_DEPTH = 64
+"""The columns of one chain of MMAs. With two chains, an MMA need not wait for the one before it."""
+
+
+def step_keys(head: int) -> int:
+    """They fill 16 KiB."""
+    return 8192 // head
+
+
+def least_keys(head: int) -> int:
+    """Of a block, which asks for that many at once."""
+    return STAGES * step_keys(head)
+
+
+def _usual_grid(head: int, **_: object) -> tuple[str, str]:
+    return f"max(1, min(cdiv(capacity, {least_keys(head)}), {_USUAL_SPLITS}))", "kv_heads"
 
 
 def part_size(heads: int, kv_heads: int, head: int) -> int:
@@ -74,24 +90,36 @@ def _joined(k: Builder, parts: Sequence[_Part]) -> _Part:
     return _Part(offset, sums)
 
 
+def _transposed(weights: Fragment, operand: Partition) -> Fragment:
+    """Each register is a matrix of 8 queries by 8 keys. A lane holds two queries of one, and B wants two keys."""
+    places = (weights.partition.positions[tuple(corner)] // 2 for corner in operand.values[::2].tolist())
+    return evolve(
+        weights, partition=operand, registers=tuple(weights.k.movmatrix(weights.registers[n]) for n in places)
+    )
+
+
 def _attend(
     k: Builder, q: GlobalTensor, strips: Sequence[GlobalTensor], count: Reg[u32], scale: Reg[f32], rows: int
 ) -> Softmax:
     """Each warp takes its own keys. They are the rows of both products, and the queries their few columns."""
     dtype, head, warp = q.element.name, q.shape[1], k.tid.x // WARP_SIZE
-    first = TiledMma(f"m16n8k16.{dtype}", (_SLICE, rows, head)).get_slice(k, k.laneid)
-    second = TiledMma(f"m16n8k16.{dtype}", (head, rows, _SLICE)).get_slice(k, k.laneid)
-    queries, pipeline = first.load(first.tiled.b, q.narrow(0, 0, rows)), pipeline_of(k, dtype, head, THREADS)
+    step, own = step_keys(head), step_keys(head) // WARPS
+    first = TiledMma(f"m16n8k16.{dtype}", (own, rows, _DEPTH)).get_slice(k, k.laneid)
+    second = TiledMma(f"m16n8k16.{dtype}", (head, rows, own)).get_slice(k, k.laneid)
+    spans, pipeline = (
+        [slice(at, at + _DEPTH) for at in range(0, head, _DEPTH)],
+        pipeline_of(k, dtype, (step, head), THREADS),
+    )
+    queries = [first.load(first.tiled.b, q.narrow(0, 0, rows)[:, span]) for span in spans]
     softmax = Softmax(first.full(first.tiled.c, f32, 0).T, second.zeros().T, scale)
     sums = evolve(softmax.sums, partition=second.tiled.c)
-    with pipeline.run(strips, ceil_div(count, KEYS)):
-        with k.for_(count.view(s32), 0, -KEYS) as left:
-            key_tile, value_tile = (tile.local_tile((_SLICE, head), (warp, 0)) for tile in pipeline.tiles)
-            scores = first.product(first.load(first.tiled.a, key_tile), queries).T
-            weights = softmax.weights(masked(scores, left - (warp * _SLICE).view(s32))).to(dtype)
-            # Each register is a matrix of 8 keys by 8 queries, and B wants its transpose.
-            weights = evolve(weights, partition=second.tiled.b, registers=tuple(map(k.movmatrix, weights.registers)))
-            second.accumulate(sums, second.load(second.tiled.a, value_tile.T), weights)
+    with pipeline.run(strips, ceil_div(count, step)):
+        with k.for_(count.view(s32), 0, -step) as left:
+            key_tile, value_tile = (tile.local_tile((own, head), (warp, 0)) for tile in pipeline.tiles)
+            parts = map(first.product, (first.load(first.tiled.a, key_tile[:, span]) for span in spans), queries)
+            scores = functools.reduce(operator.add, parts).T
+            weights = softmax.weights(scores, dtype, left < step, lambda: left - (warp * own).view(s32))
+            second.accumulate(sums, second.load(second.tiled.a, value_tile.T), _transposed(weights, second.tiled.b))
             pipeline.advance()
         pipeline.finish()
     return softmax
@@ -111,7 +139,7 @@ def _share(k: Builder, softmax: Softmax) -> Ptr[f32]:
     return parts.pointer.view(f32)
 
 
-@kernel(block=THREADS, grid=(f"max(1, min(cdiv(capacity, {LEAST_KEYS}), {_USUAL_SPLITS}))", "kv_heads"))
+@kernel(block=THREADS, min_blocks=1, requires=MMA, grid=_usual_grid)
 def fmha_decode(
     k: Builder,
     out: Ptr[Any],
@@ -134,7 +162,7 @@ def fmha_decode(
     size, group, element, pitch = part_size(heads, kv_heads, head), heads // kv_heads, TYPES[dtype], head + _TAIL
     split, source, rows = k.ctaid.x, k.ctaid.z * kv_heads + k.ctaid.y, 8 * ceil_div(group, 8)
     keys = key_count(k, lengths + k.ctaid.z, added, capacity)
-    share = k.max(ceil_div(ceil_div(keys, KEYS), k.nctaid.x) * KEYS, LEAST_KEYS)
+    share = k.max(ceil_div(ceil_div(keys, step_keys(head)), k.nctaid.x) * step_keys(head), least_keys(head))
     busy, first = k.max(ceil_div(keys, share), 1), split * share
     k.ret(when=split >= busy)
     count = k.min(keys - first, share)

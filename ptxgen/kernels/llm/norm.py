@@ -43,7 +43,7 @@ def _sum(a: Fragment, b: Fragment) -> Fragment:
     return evolve(a, registers=tuple(words))
 
 
-@kernel(block=_threads, grid="rows")
+@kernel(block=_threads, grid="rows", requires="fma.rn.bf16x2")
 def rmsnorm(
     k: Builder,
     out: Ptr[Any],

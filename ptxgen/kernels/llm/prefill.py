@@ -3,34 +3,44 @@
 import functools
 from typing import Any, Literal
 
+from attrs import evolve
+
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.kernel import kernel
 from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
 from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.isa.types import TYPES, f32, s32, u32
-from ptxgen.kernels.llm.cache import KEYS, Head, key_count, pipeline_of, strip
+from ptxgen.kernels.llm.cache import MMA, Head, key_count, pipeline_of, strip
 from ptxgen.kernels.llm.limits import MAX_POSITIONS, Half, group_of, require_size
-from ptxgen.kernels.llm.softmax import Softmax, inverse, masked
+from ptxgen.kernels.llm.softmax import Softmax, inverse
 from ptxgen.layout.nested import ceil_div
 from ptxgen.tiles.copy import TiledCopy
-from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.mma import TiledMma
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.shared_layout import SharedLayout
 from ptxgen.tiles.tensor import GlobalTensor
 
+KEYS = 64
+"""Of one step."""
 _SLICE = 16
-_MOST_WARPS = 8
-_QUERY_REGISTERS = 32
-"""The most that a thread keeps its queries in; more are read from shared memory at each step."""
+_BAND = 32
+"""The keys whose scores are finished together, so that they can be weighed while the next are multiplied."""
+_LEAST_WARPS = 4
+_SUMS = 64
+"""The most that a thread has room for, beside its queries and a step's scores."""
 
 
-def _threads(tile_m: int, **_: object) -> int:
-    return WARP_SIZE * min(_MOST_WARPS, tile_m // _SLICE)
+def _threads(tile_m: int, head: int, **_: object) -> int:
+    return max(_LEAST_WARPS * WARP_SIZE, tile_m * head // _SUMS)
 
 
-@kernel(block=_threads, grid=lambda fixed_tokens, **_: ("heads", f"cdiv({fixed_tokens or 'tokens'}, tile_m)"))
+@kernel(
+    block=_threads,
+    min_blocks=1,
+    requires=MMA,
+    grid=lambda fixed_tokens, **_: ("heads", f"cdiv({fixed_tokens or 'tokens'}, tile_m)"),
+)
 def fmha_prefill(
     k: Builder,
     out: Ptr[Any],
@@ -52,10 +62,10 @@ def fmha_prefill(
     ragged: bool = False,
     fixed_tokens: int = 0,
     fixed_keys: int = 0,
-    tile_m: Literal[64, 128, 256] = 128,
+    tile_m: Literal[64, 128] = 128,
 ) -> None:
     """Flash attention on tensor cores, of queries that are the last of the keys in a cache."""
-    group, threads, element = group_of(heads, kv_heads), _threads(tile_m), TYPES[dtype]
+    group, threads, element = group_of(heads, kv_heads), _threads(tile_m, head), TYPES[dtype]
     if require_size("fixed_tokens", fixed_tokens, MAX_POSITIONS, 0):
         tokens = k.mov(u32, fixed_tokens)
     # The last rows see the most keys, so their blocks go first.
@@ -74,31 +84,31 @@ def fmha_prefill(
         return GlobalTensor.of(k, start, (count, head), (heads * head, 1)).narrow(0, top, tile_m)
 
     atom, warps = f"m16n8k16.{dtype}", (threads // WARP_SIZE, 1)
-    first, second = (TiledMma(atom, (tile_m, width, _SLICE), warps).get_slice(k) for width in (KEYS, head))
+    first, second = (TiledMma(atom, (tile_m, *sizes), warps).get_slice(k) for sizes in [(_BAND, head), (head, _SLICE)])
+    zeros = first.full(first.tiled.c.repeated((tile_m, KEYS)), f32, 0)
     own = SharedTile.allocate(k, SharedLayout.row_major(dtype, (tile_m, head)))
     TiledCopy.row_major(dtype, own.shape, threads).get_slice(k).copy(rows_of(q, queries), own)
     end = k.selp(k.max(visible(top + (tile_m - 1)), 0).view(u32), 0, top < queries)
     source = sequence * kv_heads + number // group
     strips = [strip(k, cache, dtype, head, source, capacity, 0, end) for cache in (k_cache, v_cache)]
-    pipeline, seen_by_all = pipeline_of(k, dtype, head, threads), visible(top)
-    softmax = Softmax(first.full(first.tiled.c, f32, 0), second.zeros(), scale)
+    pipeline, seen_by_all = pipeline_of(k, dtype, (KEYS, head), threads), visible(top)
+    softmax = Softmax(zeros, second.zeros(), scale)
 
-    def query_slice(at: int) -> Fragment:
-        return first.load(first.tiled.a, own[:, at : at + _SLICE])
+    def visible_from(start: Reg[s32]) -> list[Reg[s32]]:
+        return [visible(top + row) - start for row, _ in softmax.offsets.coordinates()]
 
     with pipeline.run(strips, ceil_div(end, KEYS)):
-        is_held = tile_m * head // (2 * threads) <= _QUERY_REGISTERS
-        held = {at: query_slice(at) for at in range(0, head, _SLICE) if is_held}
+        held = first.load(first.tiled.a, own) if first.tiled.counts[0] == 1 else None
         with k.for_(0, end.view(s32), KEYS) as start:
-            k.comment("Scores")
-            (key_tile, value_tile), scores = pipeline.tiles, first.zeros()
-            for at in range(0, head, _SLICE):
-                part = first.load(first.tiled.b, key_tile[:, at : at + _SLICE])
-                first.accumulate(scores, held[at] if is_held else query_slice(at), part)
-            with k.if_(start > seen_by_all - KEYS):
-                scores.set(masked(scores, [visible(top + row) - start for row, _ in softmax.offsets.coordinates()]))
-            k.comment("Weigh the values")
-            weights = softmax.weights(scores).to(dtype)
+            key_tile, value_tile = pipeline.tiles
+            rows = held or first.load(first.tiled.a, own)
+            bands = (
+                first.product(rows, first.load(first.tiled.b, key_tile[at : at + _BAND]))
+                for at in range(0, KEYS, _BAND)
+            )
+            scores = evolve(zeros, registers=tuple(value for band in bands for value in band.registers))
+            weights = softmax.weights(scores, dtype, start > seen_by_all - KEYS, lambda: visible_from(start))
+            k.comment("Add up the values")
             for at in range(0, KEYS, _SLICE):
                 part = second.load(second.tiled.b, value_tile[at : at + _SLICE].T)
                 second.accumulate(softmax.sums, weights[:, at : at + _SLICE].retile(second.tiled.a), part)

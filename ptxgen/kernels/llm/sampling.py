@@ -159,7 +159,7 @@ def argmax(
     _publish(k, tokens, _Logits(k, logits, vocabulary, dtype, align).best(), positions if advance else None, added)
 
 
-@kernel(block=THREADS, grid=1)
+@kernel(block=THREADS, grid=1, requires="redux.sync.add.u32")
 def sample(
     k: Builder,
     tokens: Ptr[u32],

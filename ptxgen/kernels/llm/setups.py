@@ -98,9 +98,10 @@ def fmha_decode(
 ) -> Setup:
     """With at most a block for each of the `sms`, so that all run at once."""
     params, sources = _heads(1, heads, kv_heads, head, capacity, batch, dtype), batch * kv_heads
-    splits = max(1, min(sms // max(1, sources), ceil_div(capacity, decode.LEAST_KEYS), _MOST_SPLITS))
-    return _setup(decode.fmha_decode, (splits, kv_heads, batch), **params)._replace(
-        partials=sources * splits * decode.part_size(heads, kv_heads, head), counters=sources * decode.WARPS
+    setup, size = _setup(decode.fmha_decode, (), **params), decode.part_size(heads, kv_heads, head)
+    splits = max(1, min(sms // max(1, sources), ceil_div(capacity, decode.least_keys(head)), _MOST_SPLITS))
+    return setup._replace(
+        grid=(splits, kv_heads, batch), partials=sources * splits * size, counters=sources * decode.WARPS
     )
 
 

@@ -2,21 +2,24 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from attrs import evolve
 
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.convert.formats import FORMATS
 from ptxgen.builder.values import Reg
-from ptxgen.isa.types import f32, s32, u32
+from ptxgen.isa.types import f32, pred, s32, u32
 from ptxgen.kernels.activations import LOG2_E
 from ptxgen.tiles.fragment import Fragment
 
 NO_OFFSET = FORMATS[f32].largest
 """That of a row which has seen no key."""
 
-_HEADROOM = 8.0
+Visible = Sequence[Reg[s32]] | Reg[s32]
+"""How many columns count: in all rows alike, or in each of the thread's."""
+
+_HEADROOM = 2.0**12
 _HUGE = 2.0**26
 _MANTISSA = (1 << 23) - 1
 
@@ -30,8 +33,7 @@ def inverse(k: Builder, total: Reg[f32]) -> Reg[f32]:
     return k.selp(k.rcp(total, rounding="approx", ftz=True), 0.0, total != 0.0)
 
 
-def masked(scores: Fragment, visible: Sequence[Reg[s32]] | Reg[s32]) -> Fragment:
-    """With minus infinity from a column on, which is the same for all rows, or given for each of the thread's."""
+def _masked(scores: Fragment, visible: Visible) -> Fragment:
     k, offsets = scores.k, scores.partition.values.tolist()
     rows, corner = list(dict.fromkeys(row for row, _ in offsets)), scores.coordinates()[0][1].view(s32)
     rooms = [visible - corner] * len(rows) if isinstance(visible, Reg) else [each - corner for each in visible]
@@ -42,8 +44,8 @@ def masked(scores: Fragment, visible: Sequence[Reg[s32]] | Reg[s32]) -> Fragment
 class Softmax:
     """A score weighs 2^(score * rate + offset), and `sums` are the weighted values, a row for each query.
 
-    A row's offset cancels some earlier maximum. It follows the maximum only when a weight in the warp would pass 2^8,
-    which soon becomes rare; so the usual step has no shuffle, and does not rescale the sums.
+    A row's offset cancels some earlier maximum. It follows the maximum only when some thread's weights add up to over
+    2^12, which soon becomes rare; so the usual step finds no maximum, and does not rescale the sums.
     """
 
     def __init__(self, zeros: Fragment, sums: Fragment, scale: Reg[f32]) -> None:
@@ -57,20 +59,26 @@ class Softmax:
     def _exponents(self, scores: Fragment) -> Fragment:
         return scores.map(self._k.fma, self._rates, self.offsets)
 
-    def weights(self, scores: Fragment) -> Fragment:
-        k, own = self._k, scores.fold("max", 1)
-        highest = functools.reduce(k.max, self._exponents(evolve(self.offsets, registers=own.registers)).values)
-        with k.if_(k.vote("any", highest > _HEADROOM)):
-            self._follow(own.reduce("max", 1))
-        weights = self._exponents(scores).map(functools.partial(power, k))
-        self._shares += weights.fold("add", 1)
+    def _weigh(self, scores: Fragment, element: str) -> tuple[Fragment, Fragment]:
+        weights = self._exponents(scores).map(functools.partial(power, self._k))
+        return weights.to(element), weights.fold("add", 1)
+
+    def weights(self, scores: Fragment, element: str, is_edge: Reg[pred], visible: Callable[[], Visible]) -> Fragment:
+        """Rounded to `element`. At an edge, only the columns that are `visible()` have any."""
+        k, (weights, shares) = self._k, (each.var() for each in self._weigh(scores, element))
+        with k.if_(k.vote("any", functools.reduce(k.max, shares.values) > _HEADROOM) | is_edge):
+            k.comment("Weigh again, with offsets that follow the maxima")
+            kept = _masked(scores, visible())
+            self._follow(kept.reduce("max", 1))
+            for variable, value in zip((weights, shares), self._weigh(kept, element), strict=True):
+                variable.set(value)
+        self._shares += shares
         return weights
 
     def _follow(self, largest: Fragment) -> None:
         """The rounding of a huge offset would overflow the weights. There the rate goes up to a power of two, which
         makes the offset exact, and moves a weight no further than the rounding of such scores does."""
         k, rate = self._k, self._rate
-        k.comment("Move the offsets to the new maxima")
         coarse = ((rate.view(u32) + _MANTISSA) & ~_MANTISSA).view(f32)
         has_grown = [exponent > 0.0 for exponent in self._exponents(largest).values]
         rates = largest.map(lambda value: k.selp(rate, coarse, abs(value * rate) < _HUGE))

@@ -1,0 +1,239 @@
+"""Count the SASS of attention, RMS norm and SwiGLU beside Triton's, and their traffic. Nothing is timed."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton_llm
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ptxgen import Program, Simulator, kernels
+from ptxgen.diagnostics.trial import Trial
+from ptxgen.diagnostics.workloads import WORKLOADS
+from ptxgen.isa.targets import WARP_SIZE, get_target
+from ptxgen.kernels.llm.decode import step_keys
+from ptxgen.kernels.llm.prefill import KEYS
+from ptxgen.kernels.llm.swiglu import SPAN
+from ptxgen.toolchain.chips import nearest_chip
+from ptxgen.toolchain.ptxas import assemble
+from ptxgen.toolchain.sass import disassemble, main_loop, opcodes_by_kernel
+
+TARGETS = "sm_80", "sm_89", "sm_120a"
+WIDTH = 4096
+
+
+class Case(NamedTuple):
+    title: str
+    kernel: str
+    head: int = 0
+    add: bool = False
+    fast: bool = False
+    """Triton's SwiGLU with `exp2` and an approximate division, as ours has, in the place of `sigmoid`."""
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {"head": self.head} if self.head else {"add": True} if self.add else {}
+
+
+ATTENTION = [
+    Case(f"{name[5:].title()}, head {head}", name, head)
+    for name in ("fmha_prefill", "fmha_decode")
+    for head in (128, 64)
+]
+ROWS = [
+    Case("RMS norm", "rmsnorm"),
+    Case("RMS norm with a residual", "rmsnorm", add=True),
+    Case("SwiGLU, beside `tl.sigmoid`", "swiglu"),
+    Case("SwiGLU, beside the same approximations", "swiglu", fast=True),
+]
+
+
+class Built(NamedTuple):
+    """`work` is that of a block: its values, or a step's tiles of 16 queries by 64 keys."""
+
+    program: Program
+    warps: int
+    work: float
+    shared: int = 0
+    constants: Any = None
+
+
+class Cost(NamedTuple):
+    """Instructions for a unit of work. `usual` leaves out what the loop branches round."""
+
+    usual: float
+    whole: float
+    mmas: float
+    registers: int
+    spills: int
+    built: Built
+
+
+def _branched_round(sass: str) -> int:
+    """The instructions that the main loop's forward branches skip."""
+    loop = list(main_loop(sass).instructions)
+    top = re.findall(r"\.L\w+", loop[-1][1])[0]
+    lines = re.findall(r"^(\.L\w+):|^\s+/\*\w+\*/([^;]*);", sass[sass.index(f"{top}:") :], re.MULTILINE)
+    places, texts = {}, list[str]()
+    for label, text in lines:
+        if label:
+            places[label] = len(texts)
+        elif len(texts) < len(loop):
+            texts.append(text)
+        else:
+            break
+    skipped = set[int]()
+    for place, text in enumerate(texts):
+        if found := re.search(r"(?:@\S+ BRA|BRA\.U \S+,) `\((\.L\w+)", text):
+            skipped |= set(range(place + 1, places.get(found[1], 0)))
+    return len(skipped)
+
+
+def _cost(case: Case, built: Built, target: str) -> Cost:
+    assembly = assemble(built.program, get_target(target))
+    ((name, opcodes),) = opcodes_by_kernel(sass := disassemble(assembly.cubin)).items()
+    if case.head:
+        loop, unit = main_loop(sass), built.warps / built.work
+        counts = len(loop.instructions) - _branched_round(sass), len(loop.instructions), loop.mmas
+    else:
+        whole, unit = len(opcodes) - opcodes[::-1].index("EXIT"), built.warps * WARP_SIZE / built.work
+        counts = whole, whole, 0
+    usual, all_, mmas = (count * unit for count in counts)
+    return Cost(usual, all_, mmas, assembly.usage[name].registers, assembly.usage[name].spill_bytes, built)
+
+
+def ours(case: Case, target: str) -> Cost:
+    program = kernels.CATALOGUE[case.kernel].build(target, **case.params)
+    assert program.manifest and program.manifest.block
+    work: float = WIDTH if case.kernel == "rmsnorm" else SPAN
+    if case.head:
+        rows = int(program.manifest.params.get("tile_m", 0))
+        work = rows * KEYS / 1024 if rows else step_keys(case.head) / 64
+    return _cost(case, Built(program, program.manifest.block[0] // WARP_SIZE, work), target)
+
+
+def _configurations(case: Case) -> Iterator[tuple[Any, str, dict[str, int], int, float]]:
+    """The function, its arguments' types, its constants, warps and work."""
+    if case.kernel == "fmha_prefill":
+        for m, n, warps in (128, 64, 8), (128, 128, 8), (128, 32, 4), (128, 64, 4), (256, 64, 8):
+            sizes = {"HEADS": 32, "GROUP": 4, "HEAD": case.head, "M": m, "N": n}
+            yield triton_llm.prefill, "*bf16 " * 4 + "*i32 i32 i32 fp32", sizes, warps, m * n / 1024
+    elif case.kernel == "fmha_decode":
+        for n, warps in (64, 2), (32, 1), (64, 1), (128, 2), (128, 4):
+            sizes = {"GROUP": 4, "HEAD": case.head, "M": 16, "N": n}
+            yield triton_llm.decode, "*fp32 *fp32 *bf16 *bf16 *bf16 *i32 i32 fp32", sizes, warps, n / 64
+    elif case.kernel == "rmsnorm":
+        for warps in 4, 8:
+            yield triton_llm.rmsnorm, "*bf16 " * 5 + "fp32", {"WIDTH": WIDTH, "ADD": case.add}, warps, WIDTH
+    else:
+        for span, warps in (1024, 4), (2048, 2), (4096, 4):
+            yield triton_llm.swiglu, "*bf16 " * 3 + "i32 i32", {"SPAN": span, "FAST": case.fast}, warps, span
+
+
+def peers(case: Case, target: str) -> Iterator[Built]:
+    """Those that fit in shared memory."""
+    for function, types, constants, warps, work in _configurations(case):
+        signature = dict(zip(function.arg_names, types.split(), strict=False))
+        aligned = [
+            place for place, (name, type_) in enumerate(signature.items()) if type_ != "fp32" and name != "tokens"
+        ]
+        hints = {(place,): [["tt.divisibility", 16]] for place in aligned}
+        source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, hints)
+        gpu, options = GPUTarget("cuda", get_target(target).sm, WARP_SIZE), {"num_warps": warps, "num_stages": 2}
+        compiled = triton.compile(source, target=gpu, options=options)
+        if compiled.metadata.shared <= get_target(target).max_shared:
+            yield Built(Program(compiled.asm["ptx"]), warps, work, compiled.metadata.shared, constants | options)
+
+
+@cache
+def theirs(case: Case, target: str) -> Cost:
+    """The fewest instructions, even of a configuration that spills."""
+    return min((_cost(case, built, target) for built in peers(case, target)), key=lambda cost: cost.usual)
+
+
+def _trial(case: Case, *shape: int, **params: Any) -> Trial:
+    kernel, chip = kernels.CATALOGUE[case.kernel], nearest_chip(get_target("sm_120a")).with_sms(1)
+    launch = WORKLOADS[case.kernel].make(chip, kernel.defaults | case.params | params, *shape)
+    program = kernel.build(chip.target, **launch.params)
+    return Trial(program, launch.arguments, launch.reference(), launch.grid, launch.tolerance)
+
+
+def agree(case: Case) -> bool:
+    """Whether Triton's kernel gives the result that ours does, on the simulator."""
+    sim, peer = Simulator(), next(peers(case, "sm_120a"))
+    trial = _trial(case, *{"fmha_prefill": (3, 140), "fmha_decode": (140,)}.get(case.kernel, (2, WIDTH)))
+    given: Any = trial.arguments
+    expected = trial.run(sim)[0]
+    out = np.zeros(expected.shape, np.float32 if case.kernel == "fmha_decode" else expected.dtype)
+    rest, grid = {
+        "fmha_prefill": ([*given[1:5], 3, 140, given[-1]], (32,)),
+        "fmha_decode": ([np.zeros(32, np.float32), *given[1:5], 140, given[-1]], (1, 8)),
+        "rmsnorm": ([*given[3:7], given[-1]], (2,)),
+        "swiglu": ([*given[3:5], WIDTH, WIDTH], (2, WIDTH // max(1, int(peer.work)))),
+    }[case.kernel]
+    sim.load(peer.program).launch(out, *rest, 0, 0, grid=grid, shared=peer.shared)
+    return trial.against({0: out.astype(expected.dtype)}, {0: expected}, "ours") is None
+
+
+class Traffic(NamedTuple):
+    bank_conflicts: int
+    used: float
+    """The part of all sectors moved."""
+    copied: float
+    """The bytes that `cp.async` brings."""
+    steps: int
+    long_steps: int
+
+
+def traffic(case: Case, keys: int = 4096) -> Traffic:
+    """Attention is that of 128 queries of one head, or of one query of four heads, to normally distributed keys."""
+    sim, heads = Simulator(profile=True), {"heads": 1 if case.kernel == "fmha_prefill" else 4, "kv_heads": 1}
+    shape = {"fmha_prefill": (128, keys), "fmha_decode": (keys,)}.get(case.kernel, (8, WIDTH))
+    _trial(case, *shape, **heads if case.head else {}).run(sim)
+    lines = sim.last_profile.values()
+    return Traffic(
+        sum(line.bank_conflicts for line in lines),
+        sum(line.sectors_used for line in lines) / sum(line.sectors_moved for line in lines),
+        32 * sum(line.sectors_used for line in lines if line.spelling.startswith("cp.async")),
+        *(
+            max((line.warps for line in lines if line.spelling.startswith(name)), default=0)
+            for name in ("vote", "selp.f32")
+        ),
+    )
+
+
+def _ratio(own: float, peer: float) -> str:
+    return f"{own:.4g} / {peer:.4g} = {own / peer:.2f}"
+
+
+def main() -> None:
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+    print(
+        "| Attention | Target | All | Other than MMAs | Long step | Registers | Triton's tile, warps, spilled bytes |"
+    )
+    print("|---" * 7 + "|")
+    for case in ATTENTION:
+        for target in TARGETS:
+            own, peer = ours(case, target), theirs(case, target)
+            tile = "{M}x{N}, {num_warps}".format(**peer.built.constants)
+            cells = _ratio(own.usual, peer.usual), _ratio(own.usual - own.mmas, peer.usual - peer.mmas)
+            rest = f"{own.whole:.4g} | {own.registers} / {peer.registers} | {tile}, {peer.spills}"
+            print(f"| {case.title} | {target} | {' | '.join(cells)} | {rest} |", flush=True)
+    print(f"\n| For each value | {' | '.join(TARGETS)} |\n|---|{'---|' * len(TARGETS)}")
+    for case in ROWS:
+        ratios = (_ratio(ours(case, target).usual, theirs(case, target).usual) for target in TARGETS)
+        print(f"| {case.title} | {' | '.join(ratios)} |", flush=True)
+    print("\n| Kernel | Bank conflicts | Sectors used | Long steps | Triton agrees |\n|---|---|---|---|---|")
+    for case in ATTENTION + ROWS:
+        seen = traffic(case)
+        share = f"{seen.long_steps} of {seen.steps}" if case.head else ""
+        print(f"| {case.title} | {seen.bank_conflicts} | {seen.used:.1%} | {share} | {agree(case)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
