@@ -109,7 +109,8 @@ def _cost(case: Case, built: Built, target: str) -> Cost:
 
 def ours(case: Case, target: str) -> Cost:
     program = kernels.CATALOGUE[case.kernel].build(target, **case.params)
-    assert program.manifest and program.manifest.block
+    assert program.manifest
+    assert program.manifest.block
     work: float = WIDTH if case.kernel == "rmsnorm" else SPAN
     if case.head:
         rows = int(program.manifest.params.get("tile_m", 0))

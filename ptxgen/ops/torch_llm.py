@@ -161,6 +161,7 @@ def _place_of(function: Any) -> int:
     return _FUNCTIONS.index(function)
 
 
+# As `torch.compiler.assume_constant_result` does, without the seconds that it takes to import the compiler.
 _place_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 

@@ -33,7 +33,7 @@ WARPS = 4
 THREADS = WARPS * WARP_SIZE
 MAX_GROUP = 16
 
-_TAIL = 8
+_TAIL = 4
 """A row of a part has its sums, and then room for its offset and total that also keeps rows off each other's banks."""
 _RUN: Final = 4
 _USUAL_SPLITS = 16
