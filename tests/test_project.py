@@ -15,7 +15,7 @@ from support.paths import ROOT
 ORDER = (
     "errors files records isa ir formats builder layout tiles kernels toolchain shipping driver sim runtime ops".split()
 )
-ORDER += ["checkpoints", "diagnostics", "cli", "testing"]
+ORDER += ["checkpoints", "models", "diagnostics", "cli", "testing"]
 ISOLATED = {"driver": {"errors"}, "sim": {"errors", "isa", "ir"}, "layout": {"errors"}}
 
 

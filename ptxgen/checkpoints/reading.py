@@ -1,5 +1,6 @@
 """A model's weights by name, whether they are plain or quantised."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ptxgen.checkpoints.container import Entry
 from ptxgen.checkpoints.conventions import CONVENTIONS
 from ptxgen.checkpoints.source import Model
 from ptxgen.errors import InputError
@@ -26,7 +28,7 @@ class Checkpoint(Mapping[str, Any]):
     """
 
     def __init__(self, model: str | os.PathLike[str], *, device: Device | str | None = None) -> None:
-        source = Model.find(model)
+        self._source = source = Model.find(model)
         self.config, self._tensors, self._device = source.config, source.tensors, device
         self._layers = {name.removesuffix(".weight_scale") for name in self._tensors if name.endswith(".weight_scale")}
         parts = {f"{layer}.{part}": f"{layer}.weight" for layer in self._layers for part in _PARTS}
@@ -50,6 +52,18 @@ class Checkpoint(Mapping[str, Any]):
             return self._quantized(layer)
         except InputError as error:
             raise InputError(f"Cannot load {name}: {error}") from None
+
+    def _on(self, device: Device) -> "Checkpoint":
+        """The same files, for another device."""
+        other = copy.copy(self)
+        other._device = device
+        return other
+
+    def _stored(self, name: str) -> list[Entry]:
+        """What the headers say of a tensor, or of each part of a quantised one."""
+        layer = name.removesuffix(".weight")
+        names = [name, *(f"{layer}.{part}" for part in _PARTS if layer in self._layers)]
+        return [self._tensors[each].entry for each in names if each in self._tensors]
 
     def _part(self, layer: str, *names: str) -> NDArray[Any] | None:
         return next((self._tensors[key].read() for name in names if (key := f"{layer}.{name}") in self._tensors), None)

@@ -46,10 +46,10 @@ class Model:
         companions = [
             each for each in others if each.suffix in _COMPANIONS or each.name.startswith(("LICENSE", "NOTICE"))
         ]
-        return cls(tensors, _json(path / CONFIG) if (path / CONFIG).exists() else {}, companions)
+        return cls(tensors, read_json(path / CONFIG) if (path / CONFIG).exists() else {}, companions)
 
 
-def _json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(text := read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
@@ -62,7 +62,7 @@ def _json(path: Path) -> dict[str, Any]:
 def _shards(folder: Path) -> tuple[list[Path], set[str]]:
     """And the tensors that the index lists, if there is one."""
     if (folder / INDEX).exists():
-        files = _json(folder / INDEX).get("weight_map")
+        files = read_json(folder / INDEX).get("weight_map")
         if (
             not files
             or not isinstance(files, dict)

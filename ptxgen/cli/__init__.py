@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 import ptxgen
-from ptxgen.cli import bench, check, diff, doctor, gen, inspect, isa, layout, listing, quantize, run, selftest
+from ptxgen.cli import bench, check, diff, doctor, gen, generate, inspect, isa, layout, listing, quantize, run, selftest
 from ptxgen.cli.resolve import say
 from ptxgen.errors import KernelFault, PtxgenError
 
@@ -65,6 +65,12 @@ _add(
 _add("isa", isa.isa, "cvt.rn.satfinite.e2m1x2.f32", "mma e4m3 --json")
 _add("run", run.run, "case.json --sanitize -o results", "case.json --trace %r1,%f2 --thread 5")
 _add("quantize", quantize.quantize, "path/to/model --scheme nvfp4 -o model-nvfp4")
+_add(
+    "generate",
+    generate.generate,
+    "HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'What is the capital of France?' --max-tokens 16",
+    "Qwen/Qwen3-8B --prompt 'Write a haiku.' --weights nvfp4 --temperature 0.7 --device cuda",
+)
 _add("bench", bench.bench, "gemm_nvfp4 --shape 4096,4096,4096", "mine.py:scale --grid 4096 -a 1048576:f32 -a 0.5")
 _add("doctor", doctor.doctor, "", "--json")
 _add("selftest", selftest.selftest, "", "--only e2m1 -o report.json")

@@ -4,6 +4,7 @@ from ptxgen.builder.kernel import Kernel
 from ptxgen.kernels.cast.dequantize import dequantizer, relayout_scales
 from ptxgen.kernels.cast.quantize import absmax, quantizer
 from ptxgen.kernels.gemm.kernel import (
+    ffn,
     gemm_bf16,
     gemm_f16,
     gemm_fp8,
@@ -20,6 +21,7 @@ __all__ = [
     "absmax",
     "dequantize",
     "dequantize_nvfp4",
+    "ffn",
     "gemm_bf16",
     "gemm_f16",
     "gemm_fp8",

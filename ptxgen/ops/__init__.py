@@ -3,13 +3,14 @@
 import sys
 
 from ptxgen.ops.cast import dequantize, quantize
-from ptxgen.ops.linear import matmul
+from ptxgen.ops.linear import ffn, matmul
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.ops.tile_casts import per_block_cast, per_channel_cast, per_token_cast
 
 __all__ = [
     "QuantizedTensor",
     "dequantize",
+    "ffn",
     "matmul",
     "per_block_cast",
     "per_channel_cast",

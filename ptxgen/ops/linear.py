@@ -17,6 +17,7 @@ from ptxgen.ops.homes import IN_TORCH, OnDevice, describe, is_traced, locate, on
 from ptxgen.ops.operands import Route, buffers_for, routes
 from ptxgen.ops.results import Result
 from ptxgen.ops.tensor import QuantizedTensor
+from ptxgen.ops.workspace import Workspace
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
 
@@ -56,7 +57,35 @@ def matmul(
     It runs on x's device, and sums in f32. The result has the dtype that x has or had, or is quantised to `out_scheme`
     with `global_scale` as for `quantize`. With `tune`, a GPU times the best kernels and keeps the fastest for good.
     """
-    epilogue = Epilogue(bias, activation, residual, alpha, out_dtype, out_scheme, global_scale)
+    return _matmul(x, w, Epilogue(bias, activation, residual, alpha, out_dtype, out_scheme, global_scale), tune, device)
+
+
+def ffn(
+    x: Any,
+    gate: Any,
+    up: Any,
+    down: Any,
+    *,
+    activation: Activation = "silu",
+    residual: Any = None,
+    hidden_scheme: Scheme | str | None = None,
+    hidden_scale: float | None = None,
+    out_dtype: Any = None,
+    tune: bool = False,
+    device: Device | str | None = None,
+) -> Any:
+    """`(activation(x @ gate.T) * (x @ up.T)) @ down.T + residual`, in two launches. Operands are as for `matmul`.
+
+    The middle result has x's 16-bit type, or bf16. With a `hidden_scheme` it is quantised, by the tensor scale
+    `hidden_scale` if that is given.
+    """
+    half = None if not isinstance(x, QuantizedTensor) or x._dtype != "f32" else "bf16"
+    first = Epilogue(activation=activation, out_dtype=half, out_scheme=hidden_scheme, global_scale=hidden_scale, up=up)
+    last = Epilogue(residual=residual, out_dtype=x._dtype if half and out_dtype is None else out_dtype)
+    return _matmul(_matmul(x, gate, first, tune, device), down, last, tune, device)
+
+
+def _matmul(x: Any, w: Any, epilogue: Epilogue, tune: bool, device: Device | str | None) -> Any:
     if (x._home is IN_TORCH and is_traced(x._buffers[0])) if type(x) is QuantizedTensor else is_traced(x):
         from ptxgen.ops import torch_ops
 
@@ -126,7 +155,14 @@ class _Plan:
 _PLANS: dict[object, _Plan] = {}
 
 
-def run_matmul(x: Any, w: Any, epilogue: Epilogue, tune: bool, device: Device | str | None) -> Any:
+def run_matmul(
+    x: Any,
+    w: Any,
+    epilogue: Epilogue,
+    tune: bool = False,
+    device: Device | str | None = None,
+    workspace: Workspace | None = None,
+) -> Any:
     bias, activation, residual, alpha, out_dtype, out_scheme, global_scale, up = epilogue
     x, x_form, device, home = _placed(x, "x", device)
     w, w_form, _, w_home = _placed(w, "w", device)
@@ -168,7 +204,7 @@ def run_matmul(x: Any, w: Any, epilogue: Epilogue, tune: bool, device: Device | 
                 arguments.update(zip(operand_names(name), buffers, strict=False))
             if tune and not plan.is_tuned and isinstance(device, Gpu):
                 plan.product, plan.is_tuned = product.tune(device, plan.options, plan.problem, arguments, home), True
-            plan.product.launch(arguments | plan.product.workspace(home))
+            plan.product.launch(arguments | plan.product.room_in(workspace or Workspace(device, home)))
         return plan.result.finish(given, device, home, global_scale)
 
     if type(x) is QuantizedTensor:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 from attrs import asdict
 
 from ptxgen.driver.declarations import Constant
@@ -15,6 +14,7 @@ from ptxgen.kernels.gemm.options import Options
 from ptxgen.ops import tuning
 from ptxgen.ops.homes import OnDevice
 from ptxgen.ops.loading import loaded
+from ptxgen.ops.workspace import Workspace
 from ptxgen.runtime import foreign, tensor_map
 from ptxgen.runtime.array import Array
 from ptxgen.runtime.cuda import Gpu
@@ -24,7 +24,6 @@ from ptxgen.toolchain.roofline import candidates
 
 _KEPT_MAPS = 4096
 _L2_PROMOTION = 128
-_F32, _U32 = np.dtype(np.float32), np.dtype(np.uint32)
 
 
 def chip_of(device: Device) -> Chip:
@@ -49,14 +48,12 @@ class Product:
         self._boxes = list(chosen.maps.values())
         self._names = [argument.name for argument in arguments_of(plan) if argument.points_to]
         self._sizes = [chosen.scalars[each.name] for each in arguments_of(plan) if each.name in chosen.scalars]
+        self._needs = (chosen.partials, chosen.counters) if plan.options.split else None
         self._maps: dict[tuple[int, int], tensor_map.EncodedMap] = {}
 
-    def workspace(self, home: OnDevice) -> dict[str, Any]:
-        """It serves any number of launches, of this or of a product that needs less, one at a time."""
-        if not self.chosen.plan.options.split:
-            return {}
-        self.device.clear(counters := home.empty(self.device, (self.chosen.counters,), _U32))
-        return {"partials": home.empty(self.device, (self.chosen.partials,), _F32), "counters": counters}
+    def room_in(self, workspace: Workspace) -> dict[str, Any]:
+        """The arguments for partial sums, if it has any."""
+        return dict(zip(("partials", "counters"), workspace.holding(*self._needs), strict=True)) if self._needs else {}
 
     def launch(self, given: Mapping[str, Any]) -> None:
         maps = [self._map(number, given[boxes.source]) for number, boxes in enumerate(self._boxes)]
@@ -89,7 +86,7 @@ def tune(device: Gpu, options: Options, problem: Problem, given: Mapping[str, An
 
     def prepare(launch: Launch) -> Any:
         product = Product(device, launch)
-        arguments = {**given, **product.workspace(home)}
+        arguments = {**given, **product.room_in(Workspace(device, home))}
         return lambda: product.launch(arguments)
 
     return Product(device, tuning.recall(device, launches) or tuning.measure(device, launches, prepare))

@@ -16,6 +16,7 @@ from ptxgen.kernels.gemm.plan import plan_for
 from ptxgen.ops.homes import IN_NUMPY
 from ptxgen.ops.operands import Route, buffers_for
 from ptxgen.ops.product import Product
+from ptxgen.ops.workspace import Workspace
 from ptxgen.toolchain.ptxas import assemble
 from ptxgen.toolchain.sass import disassemble, main_loop
 
@@ -57,7 +58,7 @@ def check(device, plan, m, n, depth, batches=1, grid=None, split_tiles=0, launch
     problem, options = Problem(m, n, depth, batches), plan.options
     product = Product(device, Launch(plan, problem, grid or Launch.tiles_of(plan, problem), split_tiles))
     x, w = operand(options.a, batches, m, depth, device=device), operand(options.b, batches, n, depth, device=device)
-    given = product.workspace(IN_NUMPY)
+    given = product.room_in(Workspace(device, IN_NUMPY))
     for name, value, kind in [("a", x, options.a), ("b", w, options.b)]:
         given |= zip(operand_names(name), buffers_for(value, Route(kind), value.shape, device, IN_NUMPY), strict=False)
     for _ in range(launches):

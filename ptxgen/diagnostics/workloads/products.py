@@ -8,7 +8,7 @@ import numpy as np
 from attrs import asdict
 from numpy.typing import NDArray
 
-from ptxgen.diagnostics.trial import MapOf
+from ptxgen.diagnostics.trial import MapOf, Results
 from ptxgen.diagnostics.workloads.base import Launch, Peer, Workload, outputs_of, random_operand, random_values
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype
@@ -63,14 +63,20 @@ def _gemm(chip: Chip, params: Mapping[str, Any], m: int, n: int, depth: int) -> 
         given |= {"partials": np.zeros(chosen.partials, np.float32), "counters": np.zeros(chosen.counters, np.uint32)}
     names = [argument.name for argument in arguments_of(plan)]
     given |= {name: MapOf(names.index(boxes.source), boxes) for name, boxes in chosen.maps.items()}
+
+    def reference() -> Results:
+        x, *weights = (values[name]() for name in plan.operands)
+        y, *others = (x @ w.T for w in weights)
+        return {0: (y * (1 + np.tanh(y / 2)) / 2 * others[0] if others else y).astype(outputs[0].dtype)}
+
     return Launch(
         [given[name] for name in names],
         chosen.grid,
         asdict(options),
-        lambda: {0: (values["a"]() @ values["b"]().T).astype(outputs[0].dtype)},
+        reference,
         2.0**-7,
         2 * m * n * depth * (1 + options.gated),
-        partial(_peer, plan, names),
+        None if options.gated else partial(_peer, plan, names),
     )
 
 

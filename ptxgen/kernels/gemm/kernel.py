@@ -84,12 +84,19 @@ gemm_w4a16 = Gemm(
 gemv_nvfp4 = Gemm(
     "gemv_nvfp4", "The same for up to 8 rows, with K shared among the blocks.", Options(b="nvfp4", tile_m=8, split=True)
 )
+ffn = Gemm(
+    "ffn",
+    "out = silu(a @ b.T) * (a @ up.T): a feed-forward layer up to its down projection, for any GEMM's operands.",
+    Options(activation="silu", gated=True),
+)
 
-GEMMS = gemm_bf16, gemm_f16, gemm_fp8, gemm_int8, gemm_mxfp4, gemm_mxfp8, gemm_nvfp4, gemm_w4a16, gemv_nvfp4
+GEMMS = ffn, gemm_bf16, gemm_f16, gemm_fp8, gemm_int8, gemm_mxfp4, gemm_mxfp8, gemm_nvfp4, gemm_w4a16, gemv_nvfp4
 
 
 def gemm_for(plan: Plan) -> Gemm:
     """The one whose name suits it. They differ in their defaults alone."""
+    if plan.options.gated:
+        return ffn
     if plan.unpacks:
         return gemv_nvfp4 if plan.options.tile_m == gemv_nvfp4.usual.tile_m else gemm_w4a16
     if plan.a.inner_group:

@@ -1,0 +1,163 @@
+"""A model's weights on a device, joined and quantised as its kernels read them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ptxgen import ops
+from ptxgen.checkpoints import Checkpoint
+from ptxgen.errors import InputError
+from ptxgen.formats.dtypes import float_name
+from ptxgen.formats.schemes import SCHEMES, Scheme
+from ptxgen.models.architecture import Architecture
+from ptxgen.ops.homes import ON_DEVICE
+from ptxgen.ops.tensor import QuantizedTensor
+from ptxgen.runtime.array import Array
+from ptxgen.runtime.device import Device
+
+Matrix = Array | QuantizedTensor
+
+EMBEDDING, FINAL_NORM, OUTPUT = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+_NVFP4 = SCHEMES["nvfp4"]
+_NVFP4_BYTES = 1 / 2 + 1 / 16
+
+
+class Norm(NamedTuple):
+    """`scale` is a tensor scale of NVFP4 that no result can pass, since none is over sqrt(width) times its weight."""
+
+    weight: Array
+    scale: Array
+
+
+class Layer(NamedTuple):
+    attention_norm: Norm
+    qkv: Matrix
+    head_norms: tuple[Array, Array] | None
+    out: Matrix
+    ffn_norm: Norm
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+class Weights(NamedTuple):
+    embedding: Array
+    layers: list[Layer]
+    norm: Norm
+    output: Matrix
+
+
+def _shapes(architecture: Architecture) -> Iterator[tuple[str, tuple[int, ...]]]:
+    table = architecture.vocabulary, architecture.hidden
+    yield from [(EMBEDDING, table), (FINAL_NORM, (architecture.hidden,)), *[(OUTPUT, table)] * (not architecture.tied)]
+    for number in range(architecture.layers):
+        yield from (
+            (f"model.layers.{number}.{name}.weight", shape) for name, shape in architecture.layer_shapes().items()
+        )
+
+
+def checked_bytes(checkpoint: Checkpoint, architecture: Architecture, weights: str | None) -> int:
+    """What they will take on a device. It reads the files' headers alone, and refuses what does not fit the layers."""
+    total, unused = 0.0, set(checkpoint) - {OUTPUT}
+    for name, shape in _shapes(architecture):
+        if name not in checkpoint:
+            raise InputError(f"The model's files lack {name}, which its config.json calls for.")
+        unused.discard(name)
+        stored, is_linear = checkpoint._stored(name), ".layers." in name and len(shape) == 2
+        if len(stored) > 1:
+            if weights == "bf16" or not (is_linear or name == OUTPUT):
+                way_out = "leave out the choice of weights" if is_linear else "start from a model where it is not"
+                raise InputError(f"{name} is stored quantised; {way_out}.")
+            total += sum(entry.size for entry in stored)
+        elif stored[0].shape != shape:
+            raise InputError(f"{name} is {stored[0].shape}, and the model's config.json makes it {shape}.")
+        else:
+            total += math.prod(shape) * (_NVFP4_BYTES if is_linear and weights == "nvfp4" else 2)
+    if unused := {name for name in unused if not name.endswith("rotary_emb.inv_freq")}:
+        raise InputError(f"The model has {min(unused)}, which is not implemented: its layers would not use it.")
+    return math.ceil(total)
+
+
+class Loader:
+    """`progress` takes the layers that are done, and all of them."""
+
+    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, weights: str | None, device: Device) -> None:
+        self._checkpoint, self._architecture, self._device = checkpoint, architecture, device
+        self._quantizes, self._shapes = weights == "nvfp4", dict(_shapes(architecture))
+
+    def load(self, progress: Callable[[int, int], object]) -> Weights:
+        count, layers = self._architecture.layers, []
+        for number in range(count):
+            progress(number, count)
+            layers.append(self._layer(f"model.layers.{number}."))
+        progress(count, count)
+        embedding = self._device.array(self._read(EMBEDDING))
+        output = embedding if self._architecture.tied else self._placed(self._read(OUTPUT), quantize=False)
+        return Weights(embedding, layers, self._norm(FINAL_NORM), output)
+
+    def _read(self, name: str) -> Any:
+        value = self._checkpoint[name]
+        if value.shape != self._shapes[name]:
+            raise InputError(f"{name} is {value.shape}, and the model's config.json makes it {self._shapes[name]}.")
+        if not isinstance(value, QuantizedTensor):
+            float_name(value.dtype, name)
+            return value.astype(ml_dtypes.bfloat16, copy=False)
+        if self._quantizes and not value.scheme.two_level:
+            raise InputError(f"{name} is stored in {value.scheme}, not in NVFP4; leave out the choice of weights.")
+        return value
+
+    def _norm(self, name: str) -> Norm:
+        weight = self._read(name)
+        bound = math.sqrt(len(weight)) * float(np.abs(weight.astype(np.float32)).max())
+        return Norm(self._device.array(weight), self._device.array(np.array([max(bound, 2**-20) / (448 * 6)], np.float32)))
+
+    def _placed(self, matrix: Any, *, quantize: bool = True) -> Matrix:
+        if isinstance(matrix, QuantizedTensor):
+            return QuantizedTensor(matrix._scheme, matrix.shape, "bf16", matrix._buffers, ON_DEVICE, self._device)
+        array = self._device.array(matrix)
+        return ops.quantize(array, _NVFP4) if quantize and self._quantizes else array
+
+    def _alike(self, prefix: str, *names: str) -> list[Any]:
+        """Matrices that one kernel reads together. If only some are quantised, those are restored."""
+        found = [self._read(f"{prefix}{name}_proj.weight") for name in names]
+        if len({getattr(each, "scheme", None) for each in found}) == 1:
+            return found
+        return [ops.dequantize(x, out_dtype="bf16") if isinstance(x, QuantizedTensor) else x for x in found]
+
+    def _layer(self, prefix: str) -> Layer:
+        attention, ffn = f"{prefix}self_attn.", f"{prefix}mlp."
+        norms = (self._device.array(self._read(f"{attention}{name}_norm.weight")) for name in "qk")
+        gate, up = map(self._placed, self._alike(ffn, "gate", "up"))
+        return Layer(
+            attention_norm=self._norm(f"{prefix}input_layernorm.weight"),
+            qkv=self._placed(_stacked(self._alike(attention, "q", "k", "v"))),
+            head_norms=(next(norms), next(norms)) if self._architecture.norms_heads else None,
+            out=self._placed(self._read(f"{attention}o_proj.weight")),
+            ffn_norm=self._norm(f"{prefix}post_attention_layernorm.weight"),
+            gate=gate,
+            up=up,
+            down=self._placed(self._read(f"{ffn}down_proj.weight")),
+        )
+
+
+def _scales_by_row(q: QuantizedTensor) -> NDArray[Any]:
+    rows, outer = np.arange(q.shape[0]) // (q.scheme.granularity[0] or q.shape[0]), q.global_scale
+    return q.scales[rows].astype(np.float32) * (np.float32(1) if outer is None else outer)
+
+
+def _stacked(parts: Sequence[Any]) -> Any:
+    """One above the other. Scales that span rows, or tensor scales that differ, become f32 scales for each row."""
+    if not isinstance(first := parts[0], QuantizedTensor):
+        return np.concatenate(parts)
+    scheme, data, device = first.scheme, np.concatenate([q.data for q in parts]), first.device
+    if scheme.granularity[0] == 1 and all(q.global_scale == first.global_scale for q in parts):
+        scales, plain = np.concatenate([q.scales for q in parts]), scheme.but(layout="plain")
+        return QuantizedTensor.from_parts(plain, data, scales, first.global_scale, device=device).with_layout(
+            scheme.layout
+        )
+    by_rows = Scheme(scheme.value, (1, scheme.granularity[1]))
+    return QuantizedTensor.from_parts(by_rows, data, np.concatenate([*map(_scales_by_row, parts)]), device=device)
