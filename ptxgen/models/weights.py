@@ -113,7 +113,9 @@ class Loader:
     def _norm(self, name: str) -> Norm:
         weight = self._read(name)
         bound = math.sqrt(len(weight)) * float(np.abs(weight.astype(np.float32)).max())
-        return Norm(self._device.array(weight), self._device.array(np.array([max(bound, 2**-20) / (448 * 6)], np.float32)))
+        return Norm(
+            self._device.array(weight), self._device.array(np.array([max(bound, 2**-20) / (448 * 6)], np.float32))
+        )
 
     def _placed(self, matrix: Any, *, quantize: bool = True) -> Matrix:
         if isinstance(matrix, QuantizedTensor):

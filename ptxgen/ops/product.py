@@ -13,7 +13,7 @@ from ptxgen.kernels.gemm.launch import Boxes, Launch, Problem
 from ptxgen.kernels.gemm.options import Options
 from ptxgen.ops import tuning
 from ptxgen.ops.homes import OnDevice
-from ptxgen.ops.loading import loaded
+from ptxgen.ops.loading import for_device, loaded
 from ptxgen.ops.workspace import Workspace
 from ptxgen.runtime import foreign, tensor_map
 from ptxgen.runtime.array import Array
@@ -76,7 +76,8 @@ class Product:
 @lru_cache(maxsize=4096)
 def product_for(device: Device, options: Options, problem: Problem) -> Product:
     """The one that was fastest when this was tuned, or else the one with the lowest modelled time."""
-    launches = candidates(options, problem, chip_of(device))
+    with for_device(device, "matmul"):
+        launches = candidates(options, problem, chip_of(device))
     return Product(device, (isinstance(device, Gpu) and tuning.recall(device, launches)) or launches[0])
 
 

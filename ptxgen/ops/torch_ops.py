@@ -85,10 +85,11 @@ def _matmul(
     out_scheme: str | None = None,
     global_scale: float | None = None,
     up: list[Any] | None = None,
+    up_scheme: str = "",
     tune: bool = False,
     on: str | None = None,
 ) -> list[Any]:
-    second = _operand(w_scheme, up, on) if up else None
+    second = _operand(up_scheme, up, on) if up else None
     epilogue = Epilogue(bias, activation, residual, alpha, out_dtype, out_scheme, global_scale, second)
     result = run_matmul(_operand(x_scheme, x, on), _operand(w_scheme, w, on), epilogue, tune, on)
     return [result._home.give(buffer) for buffer in result._buffers] if out_scheme else [result]
@@ -116,7 +117,7 @@ _register("dequantize(Tensor[] q, str scheme, ScalarType out_dtype", "Tensor", _
 _register(
     "matmul(Tensor[] x, str x_scheme, Tensor[] w, str w_scheme, ScalarType out_dtype, Tensor? bias=None, "
     'str activation="none", Tensor? residual=None, float alpha=1.0, str? out_scheme=None, float? global_scale=None, '
-    "Tensor[]? up=None, bool tune=False",
+    "Tensor[]? up=None, str up_scheme='', bool tune=False",
     "Tensor[]",
     _matmul,
     _fake_matmul,
@@ -157,9 +158,9 @@ def trace_matmul(x: Any, w: Any, epilogue: Epilogue, tune: bool, device: Device 
     bias, activation, residual, alpha, out_dtype, scheme, global_scale, up = epilogue
     own_dtype, own_device = (x._dtype, x._device) if isinstance(x, QuantizedTensor) else (x.dtype, None)
     dtype, on = _dtype(own_dtype if out_dtype is None else out_dtype), _name(device, own_device)
-    scheme, second = scheme.text if isinstance(scheme, Scheme) else scheme, None if up is None else _parts(up)[0]
+    scheme, second = scheme.text if isinstance(scheme, Scheme) else scheme, (None, "") if up is None else _parts(up)
     buffers = torch.ops.ptxgen.matmul(
-        *_parts(x), *_parts(w), dtype, bias, activation, residual, alpha, scheme, global_scale, second, tune, on
+        *_parts(x), *_parts(w), dtype, bias, activation, residual, alpha, scheme, global_scale, *second, tune, on
     )
     if scheme is None:
         return buffers[0]

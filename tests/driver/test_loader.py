@@ -282,7 +282,11 @@ def test_another_gpu_is_told_what_it_lacks(driver):
     driver.sources[cubin := assemble(program).cubin] = program
     with pytest.raises(DriverError, match=r"(?s)NO_BINARY_FOR_GPU.*this GPU's target"):
         gpu.load(cubin)
-    ones = ops.quantize(np.ones((1, 64), np.float32), "nvfp4", device=gpu)
+
+
+def test_an_operation_that_a_gpu_is_too_old_for_says_where_it_runs(driver):
+    driver.state.sm[0] = 75
+    ones = ops.quantize(np.ones((1, 64), np.float32), "nvfp4", device="cuda")
     with pytest.raises(TargetError, match=r'(?s)cannot run on cuda:0.*device="sim"'):
         ops.matmul(ones, ones)
 
