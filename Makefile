@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GOLDEN_TARGETS := sm_80 sm_120a
 
-.PHONY: demo test test-full lint golden generate bench
+.PHONY: demo test test-full check-wheel dist lint golden generate bench
 
 demo: .venv/has-cuda $(if $(value MODEL),.venv/has-models)
 	$(BIN)/python examples/demo.py --model "$$MODEL"
@@ -12,6 +12,12 @@ test: .venv/has-dev
 
 test-full: .venv/has-dev
 	$(BIN)/pytest -n auto --maxprocesses 4 -m ""
+
+check-wheel: .venv/has-dev
+	$(BIN)/pytest tests/test_install.py -m full -k wheel
+
+dist: .venv/has-dev
+	$(BIN)/python -m build
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
