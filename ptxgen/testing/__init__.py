@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import pytest
 
 import ptxgen
-from ptxgen.errors import InputError, NoGpuError
+from ptxgen.builder.origin import authors_traceback
+from ptxgen.errors import InputError, NoGpuError, PtxgenError
 from ptxgen.isa.targets import DEFAULT_TARGET, get_target
 from ptxgen.testing.golden import UPDATE, Golden
 from ptxgen.testing.ledger import Ledger
@@ -33,6 +34,14 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(f"--ptx-target: {error}") from None
     config.stash[_LEDGER] = ledger = Ledger(config)
     config.pluginmanager.register(ledger)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    """Our errors quote the line at fault, so our own frames would only bury it."""
+    if call.excinfo and call.excinfo.errisinstance(PtxgenError) and not item.config.getoption("fulltrace"):
+        traceback, _ = authors_traceback(call.excinfo.tb)
+        call.excinfo = pytest.ExceptionInfo.from_exception(call.excinfo.value.with_traceback(traceback))
 
 
 @pytest.fixture

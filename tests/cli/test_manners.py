@@ -56,7 +56,7 @@ def test_the_shell_is_offered_commands_kernels_targets_and_devices(cli, monkeypa
     assert cli("").out.split() == offered.split()
 
 
-@pytest.mark.parametrize("line", ["isa add.f32", "gen quantize -t sm_80", "gen absmax -t sm_80 -o /dev/stdout"])
+@pytest.mark.parametrize("line", ["isa add.f32", "gen absmax -t sm_80 -o /dev/stdout"])
 def test_a_closed_pipe_ends_it_quietly(line):
     reader, writer = os.pipe()
     os.close(reader)

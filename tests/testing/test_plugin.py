@@ -80,16 +80,18 @@ def test_a_file_saved_on_windows_passes_and_is_left_alone_and_a_damaged_one_fail
     assert (pinned.run("--ptx-update")[0], pinned.run()[0]) == (0, 0)
 
 
-@pytest.mark.parametrize("mode", [[], ["-n", "2"]], ids=["serial", "xdist"])
-def test_orphans_fail_the_run_and_the_flag_deletes_just_them(pinned, mode):
+@pytest.mark.parametrize(
+    ("checking", "updating"), [("", ""), ("-n 2", ""), pytest.param("", "-n 2", marks=pytest.mark.full)]
+)
+def test_orphans_fail_the_run_and_the_flag_deletes_just_them(pinned, checking, updating):
     (gone := pinned.folder.parent / "test_gone").mkdir()
     (gone / "test_a.ptx").touch()
     (pinned.folder / "notes.txt").touch()
     pinned.write(TESTS.replace(', "sm_90"', "").replace('ptx_golden(double.build("sm_75"), "old")', ""))
-    code, out = pinned.run(*mode)
+    code, out = pinned.run(*checking.split())
     listed = [line.rpartition("/")[2] for line in out.splitlines() if line.endswith(".ptx")]
     assert (code, listed) == (1, ["test_a.ptx", FILES[1], FILES[3]])
-    assert pinned.run("--ptx-update", *mode)[0] == 0
+    assert pinned.run("--ptx-update", *updating.split())[0] == 0
     assert (pinned.files(), gone.exists()) == ([FILES[0], "notes.txt", FILES[2]], False)
 
 
@@ -163,6 +165,8 @@ def test_the_device_is_the_sanitised_simulator_and_then_a_gpu(project, driver):
     assert ("ran on sim:sm_89" in out, "ran on cuda:0" in out) == (True, True)
     assert "FAILED test_mine.py::test_reads_what_nothing_wrote[sim]" in out
     assert "1 failed, 3 passed" in out
+    assert "scheduler.py" not in out
+    assert "scheduler.py" in project.run("--full-trace", "--tb=short", "-k", "wrote and sim")[1]
 
 
 def test_without_a_gpu_its_half_is_skipped(project, driver):
