@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GOLDEN_TARGETS := sm_80 sm_120a
 
-.PHONY: demo test test-full check-wheel dist lint golden generate bench
+.PHONY: demo test test-full check-wheel dist lint golden generate docs bench
 
 demo: .venv/has-cuda $(if $(value MODEL),.venv/has-models)
 	$(BIN)/python examples/demo.py --model "$$MODEL"
@@ -10,7 +10,7 @@ demo: .venv/has-cuda $(if $(value MODEL),.venv/has-models)
 test: .venv/has-dev
 	$(BIN)/pytest -n auto --maxprocesses 4
 
-test-full: .venv/has-dev
+test-full: .venv/has-dev docs
 	$(BIN)/pytest -n auto --maxprocesses 4 -m ""
 
 check-wheel: .venv/has-dev
@@ -29,6 +29,9 @@ golden: .venv/has-cuda
 
 generate: .venv/has-cuda
 	$(BIN)/python tools/generate.py
+
+docs: .venv/has-docs
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/has-dev
 	$(BIN)/python tools/bench_gemm.py

@@ -1,7 +1,6 @@
 """The packages' order, the examples and the code in the docs."""
 
 import ast
-import re
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from support.pages import blocks, save_files
 from support.paths import ROOT
 
 ORDER = (
@@ -67,6 +67,7 @@ PAGES = [path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    save_files(page, tmp_path)
     done = python("page.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import ml_dtypes
 import numpy as np
 import pytest
-from support.native import INCLUDE, gxx
+from support.native import STRICT, gxx, host_library
 from support.paths import ROOT
 
 from ptxgen import Ptr, Reg, TensorMap, b128, bf16, f32, f64, kernel, s8, s32, u8, u16, u32, u64
@@ -17,41 +17,19 @@ from ptxgen.errors import InputError
 from ptxgen.shipping.header import c_header
 from ptxgen.shipping.writing import folder_of
 
-STRICT = "-Wall -Wextra -Wshadow -Wconversion -Werror -pedantic -Wno-overlength-strings".split()
-STRICT += ["-isystem", INCLUDE.removeprefix("-I")]
 INVALID_VALUE, NO_BINARY, OLD_DRIVER, INVALID_HANDLE = 1, 209, 222, 400
-
-
-def compiled(driver, source, *options):
-    """As a library, since the stand-in's GPU is the simulator of this process."""
-    path = Path(driver.library._name).with_name("host.so")
-    gxx(
-        "-xc",
-        "-std=c99",
-        *STRICT,
-        "-shared",
-        "-fPIC",
-        *options,
-        "-",
-        "-xnone",
-        driver.library._name,
-        "-o",
-        path,
-        source=source,
-    )
-    return ctypes.CDLL(str(path))
 
 
 def host(driver, gpu, programs, body):
     """`body` has the header of "k", and `it` is the kernel. The GPU's context is current, as after any use of it."""
     gpu.synchronize()
     source = f"{c_header('k', programs)}\nstatic k_kernel it;\nint load(void) {{ return (int)k_load(&it); }}\n{body}"
-    return compiled(driver, source)
+    return host_library(driver, source)
 
 
 def test_the_example_runs_the_best_variant_and_frees_all_that_it_took(cli, driver, capfd):
     assert cli(f"gen {ROOT}/driver/example/kernels.toml -o build").code == 0
-    example = compiled(driver, (ROOT / "driver/example/main.c").read_text(), "-Ibuild")
+    example = host_library(driver, (ROOT / "driver/example/main.c").read_text(), "-Ibuild")
     codes = np.array([0.5, 1.125, -1.5, 448], ml_dtypes.float8_e4m3fn).tobytes().hex(" ")
     for sm, version, said in [
         (120, 13000, f"sm_120a: {codes}"),
