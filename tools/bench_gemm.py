@@ -111,7 +111,7 @@ def print_loops(kinds: list[str], peers: list[Path]) -> None:
         own = [ours(kind, target)]
         own += [ours(kind, target, pipeline="cp_async")] if kind == "nvfp4" else []
         own += [ours(kind, target, fast_sums=True)] if (kind, target) == ("fp8", "sm_90a") else []
-        for row in [*own, *best_of_triton(kind, target, own[0].tile)]:
+        for row in [*own, *best_of_triton(kind, target, own[-1].tile)]:
             print(f"| {kind}, {target} | {row} |", flush=True)
     for row in given:
         print(f"| given | {row} |")
