@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GOLDEN_TARGETS := sm_80 sm_120a
 
-.PHONY: demo test test-full check-wheel dist lint golden generate docs bench
+.PHONY: demo test test-full test-models check-wheel dist lint golden generate docs bench
 
 demo: .venv/has-cuda $(if $(value MODEL),.venv/has-models)
 	$(BIN)/python examples/demo.py --model "$$MODEL"
@@ -12,6 +12,9 @@ test: .venv/has-dev
 
 test-full: .venv/has-dev docs
 	$(BIN)/pytest -n auto --maxprocesses 4 -m ""
+
+test-models: .venv/has-dev
+	$(BIN)/pytest -n auto --maxprocesses 4 -m full -rsP tests/models/test_real_sizes.py
 
 check-wheel: .venv/has-dev
 	$(BIN)/pytest tests/test_install.py -m full -k wheel

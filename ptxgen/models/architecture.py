@@ -117,7 +117,10 @@ def _frequencies(config: Mapping[str, Any], head: int) -> NDArray[Any]:
     rope = config.get(name) or {}
     kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else None
     known = {"rope_type", "type", "rope_theta", *(_LLAMA3 if kind == "llama3" else ())}
-    if kind not in ("default", "llama3") or {key for key, value in rope.items() if _ONLY.get(key) != value} - known:
+    if (
+        kind not in ("default", "llama3")
+        or {key for key, value in rope.items() if (key, value) not in list(_ONLY.items())} - known
+    ):
         raise _refuse(name, rope, "rope with no scaling, or with that of llama3")
     newer = config.get("rope_parameters")
     settings = {**config, **(newer if isinstance(newer, dict) else {}), **rope}

@@ -79,7 +79,14 @@ class Forward:
             parts = tuple(buffers[: 2 + get_scheme(scheme).two_level])
             result = QuantizedTensor(get_scheme(scheme).text, x.shape, "bf16", parts, ON_DEVICE, self._device)  # type: ignore[assignment]
         self._launch(
-            setups.rmsnorm(x.shape[0], x.shape[1], out_dtype=scheme), *buffers, 0, x, 0, norm.weight, x.shape[0], self._sizes.eps
+            setups.rmsnorm(x.shape[0], x.shape[1], out_dtype=scheme),
+            *buffers,
+            0,
+            x,
+            0,
+            norm.weight,
+            x.shape[0],
+            self._sizes.eps,
         )
         return result
 

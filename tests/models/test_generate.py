@@ -1,0 +1,74 @@
+import json
+import shutil
+
+import pytest
+from support.llms import reference
+from transformers import PreTrainedTokenizerFast
+
+from ptxgen.checkpoints.container import Stored
+from ptxgen.errors import InputError
+from ptxgen.models import Chat
+
+
+def test_the_chat_template_gives_transformers_tokens(qwen3):
+    messages = [{"role": "system", "content": "{{ 1 + 1 }}"}, {"role": "user", "content": "héllo\n"}]
+    theirs = PreTrainedTokenizerFast.from_pretrained(qwen3).apply_chat_template(messages, add_generation_prompt=True)
+    assert Chat(qwen3).encode(messages) == theirs["input_ids"]
+    with pytest.raises(InputError, match="refuses this conversation: late system message"):
+        Chat(qwen3).encode(messages[::-1])
+
+
+def test_text_streams_in_whole_characters(qwen3):
+    chat = Chat(qwen3)
+    assert list(chat.stream([*chat.encode("a€<s>b", raw=True), *chat.stop])) == ["a", "€", "b"]
+    assert chat.stop == {257}
+
+
+def test_files_with_a_bom_and_crlf_read_like_clean_ones(qwen3, tmp_path):
+    folder = shutil.copytree(qwen3, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    )
+    for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert Chat(folder).encode("hi") == Chat(qwen3).encode("hi")
+
+
+def test_a_template_stays_in_its_sandbox(qwen3, tmp_path):
+    folder = shutil.copytree(qwen3, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
+    with pytest.raises(InputError, match=r"chat template failed.*unsafe"):
+        Chat(folder).encode("hi")
+
+
+def test_generate_prints_the_greedy_answer_alone_on_stdout(cli, qwen3):
+    report = json.loads(cli(f"generate {qwen3} --prompt hi --max-tokens 3 --json").out)
+    prompt, tokens = report["prompt_tokens"], report["tokens"]
+    assert (prompt, len(tokens), report["end"]) == (Chat(qwen3).encode("hi"), 3, "max_tokens")
+    assert tokens == reference(qwen3, prompt + tokens[:-1])[0].argmax(1)[-3:].tolist()
+    done = cli(f"generate {qwen3} --prompt hi --max-tokens 3")
+    assert (done.code, done.out) == (0, report["text"] + "\n")
+    assert "Reading 11 tokens on sim:sm_120a" in done.err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (f"--prompt {'a' * 60}", "The prompt is 69 tokens, past the model's context length of 64"),
+        ("--prompt '' --raw", "The prompt is empty"),
+        ("--prompt \udcff", "no character"),
+        ("--prompt a --raw --system b", "needs a chat template"),
+        ("--prompt a --weights fp4", "Did you mean 'nvfp4'"),
+        ("--prompt a --top-p 2", "top_p"),
+        ("--prompt a --device sim:sm_75", "needs sm_80"),
+    ],
+)
+def test_generate_refuses_before_any_work(cli, qwen3, monkeypatch, options, message):
+    monkeypatch.setattr(Stored, "read", None)
+    done = cli(f"generate {qwen3} {options}")
+    assert (done.code, done.out) == (2, "")
+    assert message in done.err
+
+
+def test_a_model_with_no_tokeniser_is_named(cli, llama):
+    assert "has no tokenizer.json" in cli(f"generate {llama} --prompt a").err
