@@ -118,6 +118,10 @@ def _users_code() -> Iterator[None]:
             yield
     except PtxgenError:
         raise
+    except SystemExit as error:  # Else a build could succeed with nothing written.
+        _, line = authors_traceback(error.__traceback__)
+        way_out = 'put what it does as a script under `if __name__ == "__main__":`'
+        raise InputError(f"The file exits while it is read; {way_out}.", line.quote() if line else "") from None
     except SyntaxError as error:
         raise InputError(f"SyntaxError: {error.msg}", f"{error.filename}:{error.lineno}:") from None
     except Exception as error:

@@ -78,6 +78,13 @@ def test_a_failed_gen_exits_2_names_the_way_out_and_leaves_the_old_file(cli, arg
     assert message in done.err
 
 
+def test_a_file_that_exits_is_an_error_and_not_an_empty_success(cli):
+    Path("script.py").write_text(f"{USER_FILE}raise SystemExit(0)")
+    done = cli("gen script.py:mine --target sm_80")
+    assert (done.code, done.out) == (2, "")
+    assert "script.py:10:" in done.err
+
+
 def test_a_full_disk_leaves_the_old_file_whole_and_nothing_beside_it(cli, monkeypatch):
     def half_write(path, data):
         path.write_text("half")
