@@ -207,7 +207,7 @@ def _argument(parameter: inspect.Parameter, annotation: Any) -> Argument:
 
 def _declared(argument: Argument, name: str) -> nodes.Variable:
     if argument.type == TENSOR_MAP:
-        return nodes.Variable("param", "b8", name, dims=(128,), align=64)
+        return nodes.Variable("param", "b8", name, dims=(argument.nbytes,), align=64)
     return nodes.Variable("param", str(plain(TYPES[argument.type])), name)
 
 

@@ -40,6 +40,10 @@ class Argument:
     """What the kernel declares a pointer to hold."""
 
     @property
+    def nbytes(self) -> int:
+        return 128 if self.type == TENSOR_MAP else TYPES[self.type].bits // 8
+
+    @property
     def is_integer(self) -> bool:
         return self.points_to is None and self.type in TYPES and is_integer(TYPES[self.type])
 

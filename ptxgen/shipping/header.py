@@ -111,7 +111,7 @@ def _name(argument: Argument) -> str:
 
 
 def _by_address(argument: Argument) -> bool:
-    return argument.type == TENSOR_MAP or TYPES[argument.type].bits > 64
+    return argument.nbytes > 8
 
 
 def _parameter(argument: Argument) -> str:

@@ -16,7 +16,6 @@ from ptxgen.isa.types import TYPES
 from ptxgen.records import field, reading
 
 _AGAIN = "run `ptxgen gen` again"
-_TENSOR_MAP_BYTES = 128
 
 
 class Cubin(NamedTuple):
@@ -38,9 +37,8 @@ class Shipped(NamedTuple):
     def program(self) -> Program:
         program, manifest = Program.read(self.path.with_suffix(".ptx")), self.manifest
         module, entry = program.module, program.module.entries.get(manifest.entry)
-        sizes = [_TENSOR_MAP_BYTES if a.type == TENSOR_MAP else TYPES[a.type].bits // 8 for a in manifest.arguments]
         found = module.target, str(module.version), entry and [param.nbytes for param in entry.params]
-        if found != (manifest.target, manifest.ptx_version, sizes):
+        if found != (manifest.target, manifest.ptx_version, [argument.nbytes for argument in manifest.arguments]):
             raise InputError(f"{self.path} is not the manifest of {program.source}; {_AGAIN}.")
         return evolve(program, manifest=manifest)
 
