@@ -32,10 +32,13 @@ not_in_nav: /isa/
 nav:
   - Home: index.md
   - first-kernel.md
+  - gemm-tutorial.md
+  - status.md
   - Writing:
       - builder.md
       - instructions.md
       - conversions.md
+      - tiles.md
   - Running:
       - devices.md
       - interop.md
@@ -46,6 +49,9 @@ nav:
       - quantising.md
       - formats.md
       - checkpoints.md
+      - gemm.md
+      - llm-kernels.md
+      - models.md
       - kernels.md
       - benchmark.md
   - Reference:

@@ -68,6 +68,13 @@ def test_the_demo_names_a_damaged_model(tmp_path):
     assert done.stderr.startswith(f"InputError: {tmp_path}/model.safetensors is cut short")
 
 
+def test_the_readme_shows_its_kernels_own_ptx_and_result(capsys):
+    (code,), (shown,) = (blocks(ROOT / "README.md", language) for language in ("python", "text"))
+    exec(code, found := {})
+    assert f"# {capsys.readouterr().out.strip()}:" in code
+    assert set(shown.splitlines()) <= {line.strip() for line in found["to_fp4"].build("rtx5090").ptx.splitlines()}
+
+
 PAGES = [path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in path.read_text()]
 
 

@@ -10,7 +10,7 @@ from attrs import frozen
 
 from ptxgen.checkpoints.container import Stored, read_header
 from ptxgen.errors import InputError
-from ptxgen.files import read_text
+from ptxgen.records import reading
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 
@@ -50,13 +50,10 @@ class Model:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(text := read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON: {error}.") from None
-    if not isinstance(document, dict):
-        raise InputError(f"{path} must hold a JSON object, not {text.strip()[:20]!r}.")
-    return document
+    with reading(path, "JSON") as document:
+        if not isinstance(document, dict):
+            raise InputError(f"This must hold a JSON object, not {json.dumps(document)[:20]}.")
+        return document
 
 
 def _shards(folder: Path) -> tuple[list[Path], set[str]]:

@@ -67,9 +67,7 @@ def _operand(name: str, operand: str, shape: str | None, warps: str | None) -> "
     )
     for sides in [(m, n), (m, depth), (n, depth)]:
         pictures.require_drawable(*sides)
-    partition = getattr(TiledMma(atom, (m, n, depth), (down, across)), operand)
-    per_register = atom.per_register(operand) if operand in atom.elements else 8 if operand == "metadata" else 4
-    return pictures.of_partition(partition, per_register, f"{atom}: {partition}")
+    return pictures.of_operand(TiledMma(atom, (m, n, depth), (down, across)), operand)
 
 
 def _tile(text: str, element: str | None, swizzle: str | None) -> "Picture":

@@ -13,7 +13,7 @@ import typer
 from ptxgen.builder.kernel import Kernel
 from ptxgen.builder.origin import authors_traceback
 from ptxgen.cli.completion import device_names
-from ptxgen.errors import InputError, PtxgenError, TargetError, unknown
+from ptxgen.errors import InputError, PtxgenError, unknown
 from ptxgen.files import read_bytes
 from ptxgen.ir.program import Manifest, ParamValue, Program
 from ptxgen.isa.targets import DEFAULT_TARGET, Target
@@ -41,17 +41,6 @@ def catalogue() -> dict[str, Kernel]:
     from ptxgen.kernels import CATALOGUE  # --help can do without it.
 
     return CATALOGUE
-
-
-def build_catalogue(target: Target) -> tuple[dict[str, Program], dict[str, TargetError]]:
-    """The library's kernels that exist on a target, and why the others do not."""
-    programs, refusals = {}, {}
-    for name, kernel in catalogue().items():
-        try:
-            programs[name] = kernel.build(target)
-        except TargetError as error:
-            refusals[name] = error
-    return programs, refusals
 
 
 def parameters(settings: list[str] | None) -> dict[str, str]:

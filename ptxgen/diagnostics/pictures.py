@@ -11,7 +11,8 @@ from rich.text import Text
 from ptxgen.errors import InputError
 from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.layout import Layout, SwizzledLayout
-from ptxgen.tiles.partition import Partition, Table
+from ptxgen.tiles.mma import TiledMma
+from ptxgen.tiles.partition import Table
 from ptxgen.tiles.shared_layout import BANKS_BYTES, SharedLayout
 
 MAX_ELEMENTS = 1 << 16
@@ -90,9 +91,10 @@ def _run(keys: Table) -> int:
     return max(alike)
 
 
-def of_partition(partition: Partition, per_register: int, title: str) -> Picture:
+def of_operand(tiled: TiledMma, operand: str) -> Picture:
     """Where several threads hold an element, it shows the first."""
-    require_drawable(*partition.shape)
+    atom, partition = tiled.atom, getattr(tiled, operand)
+    per_register = atom.per_register(operand) if operand in atom.elements else 8 if operand == "metadata" else 4
     threads, values = (np.full(partition.shape, -1) for _ in range(2))
     for thread, places in reversed(list(enumerate(partition.coordinates))):
         threads[tuple(places.T)], values[tuple(places.T)] = thread, np.arange(len(partition))
@@ -104,7 +106,7 @@ def of_partition(partition: Partition, per_register: int, title: str) -> Picture
 
     cells = [list(map(cell, *row)) for row in zip(threads[:, ::run].tolist(), values[:, ::run].tolist(), strict=True)]
     packing = f", which holds {per_register} from its low bits up" * (per_register > 1)
-    return Picture(title, "w: warp, " * in_warps + f"L: lane, r: register{packing}", cells, run)
+    return Picture(str(atom), f"{partition}. " + "w: warp, " * in_warps + f"L: lane, r: register{packing}", cells, run)
 
 
 def of_banks(layout: SharedLayout) -> Picture:

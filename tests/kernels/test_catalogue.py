@@ -1,9 +1,11 @@
+from contextlib import suppress
+
 import pytest
 from support.paths import ROOT
 
 from ptxgen import TARGETS
 from ptxgen.cli import main
-from ptxgen.cli.resolve import build_catalogue
+from ptxgen.errors import TargetError
 from ptxgen.kernels import CATALOGUE
 from ptxgen.toolchain.ptxas import assemble
 
@@ -21,7 +23,10 @@ def each_target():
 
 @pytest.mark.parametrize("target", each_target(), ids=str)
 def test_ptxas_takes_each_kernel_on_each_of_its_targets_without_spills(target):
-    programs, _ = build_catalogue(target)
+    programs = {}
+    for name, kernel in CATALOGUE.items():
+        with suppress(TargetError):
+            programs[name] = kernel.build(target)
     assert {name for name, program in programs.items() if assemble(program).usage[name].spill_bytes} == set()
     assert programs.keys() == {name for name, kernel in CATALOGUE.items() if kernel._exists_on(target)}
     block_scaled = {"gemm_nvfp4", "gemm_mxfp4", "gemm_mxfp8"} if target.family != 120 or not target.suffix else set()

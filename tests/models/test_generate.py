@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 from support.llms import reference
+from support.pages import blocks
+from support.paths import ROOT
 from transformers import PreTrainedTokenizerFast
 
 from ptxgen.checkpoints.container import Stored
@@ -68,6 +70,12 @@ def test_generate_refuses_before_any_work(cli, qwen3, monkeypatch, options, mess
     done = cli(f"generate {qwen3} {options}")
     assert (done.code, done.out) == (2, "")
     assert message in done.err
+
+
+def test_the_manuals_example_runs_on_a_small_model(qwen3):
+    (code,) = blocks(ROOT / "docs/models.md", "py")
+    exec(code.replace("Qwen/Qwen3-8B", str(qwen3)).replace("8192", "64").replace("), 64,", "), 1,"), found := {})
+    assert found["logits"].shape == (264,)
 
 
 def test_a_model_with_no_tokeniser_is_named(cli, llama):

@@ -1,6 +1,5 @@
 """A language model's operations as torch's own, and on each kind of array."""
 
-import numpy as np
 import pytest
 import torch
 from support.llm import BF16, F16, random
