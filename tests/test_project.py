@@ -1,7 +1,6 @@
 """The packages' order, the examples and the code in the docs."""
 
 import ast
-import re
 import runpy
 import subprocess
 import sys
@@ -10,12 +9,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from support.pages import blocks, save_files
 from support.paths import ROOT
 
 ORDER = (
     "errors files records isa ir formats builder layout tiles kernels toolchain shipping driver sim runtime ops".split()
 )
-ORDER += ["checkpoints", "diagnostics", "cli", "testing"]
+ORDER += ["checkpoints", "models", "diagnostics", "cli", "testing"]
 ISOLATED = {"driver": {"errors"}, "sim": {"errors", "isa", "ir"}, "layout": {"errors"}}
 
 
@@ -68,11 +68,19 @@ def test_the_demo_names_a_damaged_model(tmp_path):
     assert done.stderr.startswith(f"InputError: {tmp_path}/model.safetensors is cut short")
 
 
+def test_the_readme_shows_its_kernels_own_ptx_and_result(capsys):
+    (code,), (shown,) = (blocks(ROOT / "README.md", language) for language in ("python", "text"))
+    exec(code, found := {})
+    assert f"# {capsys.readouterr().out.strip()}:" in code
+    assert set(shown.splitlines()) <= {line.strip() for line in found["to_fp4"].build("rtx5090").ptx.splitlines()}
+
+
 PAGES = [path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in path.read_text()]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    save_files(page, tmp_path)
     done = python("page.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -29,7 +29,6 @@ CASES = [
     ("bf16", "sm_90a"),
     ("fp8", "sm_90a"),
     ("bf16", "sm_80"),
-    ("int8", "sm_80"),
 ]
 QWEN3_8B = {"qkv": (6144, 4096), "o": (4096, 4096), "gate and up": (24576, 4096), "down": (4096, 12288)}
 
@@ -111,7 +110,7 @@ def print_loops(kinds: list[str], peers: list[Path]) -> None:
         own = [ours(kind, target)]
         own += [ours(kind, target, pipeline="cp_async")] if kind == "nvfp4" else []
         own += [ours(kind, target, fast_sums=True)] if (kind, target) == ("fp8", "sm_90a") else []
-        for row in [*own, *best_of_triton(kind, target, own[0].tile)]:
+        for row in [*own, *best_of_triton(kind, target, own[-1].tile)]:
             print(f"| {kind}, {target} | {row} |", flush=True)
     for row in given:
         print(f"| given | {row} |")

@@ -13,7 +13,7 @@ import typer
 from ptxgen.builder.kernel import Kernel
 from ptxgen.builder.origin import authors_traceback
 from ptxgen.cli.completion import device_names
-from ptxgen.errors import InputError, PtxgenError, TargetError, unknown
+from ptxgen.errors import InputError, PtxgenError, unknown
 from ptxgen.files import read_bytes
 from ptxgen.ir.program import Manifest, ParamValue, Program
 from ptxgen.isa.targets import DEFAULT_TARGET, Target
@@ -41,17 +41,6 @@ def catalogue() -> dict[str, Kernel]:
     from ptxgen.kernels import CATALOGUE  # --help can do without it.
 
     return CATALOGUE
-
-
-def build_catalogue(target: Target) -> tuple[dict[str, Program], dict[str, TargetError]]:
-    """The library's kernels that exist on a target, and why the others do not."""
-    programs, refusals = {}, {}
-    for name, kernel in catalogue().items():
-        try:
-            programs[name] = kernel.build(target)
-        except TargetError as error:
-            refusals[name] = error
-    return programs, refusals
 
 
 def parameters(settings: list[str] | None) -> dict[str, str]:
@@ -134,6 +123,10 @@ def _users_code() -> Iterator[None]:
             yield
     except PtxgenError:
         raise
+    except SystemExit as error:  # Else a build could succeed with nothing written.
+        _, line = authors_traceback(error.__traceback__)
+        way_out = 'put what it does as a script under `if __name__ == "__main__":`'
+        raise InputError(f"The file exits while it is read; {way_out}.", line.quote() if line else "") from None
     except SyntaxError as error:
         raise InputError(f"SyntaxError: {error.msg}", f"{error.filename}:{error.lineno}:") from None
     except Exception as error:

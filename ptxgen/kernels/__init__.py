@@ -4,6 +4,7 @@ from ptxgen.builder.kernel import Kernel
 from ptxgen.kernels.cast.dequantize import dequantizer, relayout_scales
 from ptxgen.kernels.cast.quantize import absmax, quantizer
 from ptxgen.kernels.gemm.kernel import (
+    ffn,
     gemm_bf16,
     gemm_f16,
     gemm_fp8,
@@ -31,6 +32,7 @@ __all__ = [
     "dequantize_nvfp4",
     "elementwise",
     "embedding",
+    "ffn",
     "fmha_decode",
     "fmha_prefill",
     "gemm_bf16",

@@ -3,7 +3,7 @@
 import sys
 
 from ptxgen.ops.cast import dequantize, quantize
-from ptxgen.ops.linear import matmul
+from ptxgen.ops.linear import ffn, matmul
 from ptxgen.ops.llm.attention import fmha_decode, fmha_prefill, rope_cache
 from ptxgen.ops.llm.pointwise import elementwise
 from ptxgen.ops.llm.rows import embedding, rmsnorm, swiglu
@@ -17,6 +17,7 @@ __all__ = [
     "dequantize",
     "elementwise",
     "embedding",
+    "ffn",
     "fmha_decode",
     "fmha_prefill",
     "matmul",

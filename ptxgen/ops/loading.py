@@ -1,5 +1,7 @@
 """Library kernels, built and loaded once for each device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 from ptxgen.builder.kernel import Kernel
@@ -9,12 +11,17 @@ from ptxgen.runtime.device import Device
 from ptxgen.runtime.function import Function
 
 
+@contextmanager
+def for_device(device: Device, name: str) -> Iterator[None]:
+    """Where the device's target lacks something, it adds the way out."""
+    try:
+        yield
+    except TargetError as error:
+        raise TargetError(f'{name} cannot run on {device}: {error.message}\ndevice="sim" runs it on the CPU.') from None
+
+
 @lru_cache(maxsize=1024)
 def loaded(device: Device, kernel: Kernel, **params: ParamValue) -> Function:
-    try:
+    with for_device(device, kernel.name):
         program = kernel.build(device.target, **params)
-    except TargetError as error:
-        raise TargetError(
-            f'{kernel.name} cannot run on {device}: {error.message}\ndevice="sim" runs it on the CPU.'
-        ) from None
     return device.load(program)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.products import ACTIVATIONS, DTYPES, assert_is_product, operand, product_and_bound
+from support.products import ACTIVATIONS, DTYPES, assert_is_product, exact_values, operand, product_and_bound
 
 from ptxgen import Simulator, ops
 from ptxgen.errors import InputError
@@ -132,6 +132,31 @@ def test_a_quantised_result_is_the_f32_one_quantised(monkeypatch, scheme, global
     assert len(names) == launches
     for part in ("data", "stored_scales", "global_scale"):
         assert np.asarray(getattr(q, part)).tobytes() == np.asarray(getattr(expected, part)).tobytes()
+
+
+@pytest.mark.parametrize(("kind", "m"), [("bf16", 1), ("nvfp4", 70)])
+def test_a_feed_forward_layer_gates_and_then_projects_down(device, kind, m):
+    x, residual = (operand(kind, m, 64, device=device)), operand("bf16", m, 48)
+    gate, up, down = (
+        operand("nvfp4", *shape, seed=seed, device=device) for seed, shape in enumerate([(96, 64)] * 2 + [(48, 96)])
+    )
+    hidden = ACTIVATIONS["silu"](product_and_bound(x, gate)[0]) * product_and_bound(x, up)[0]
+    y = ops.ffn(x, gate, up, down, residual=residual, out_dtype="f32", device=device)
+    expected, slack = (
+        hidden @ exact_values(down).T + residual.astype(float),
+        2.0**-8 * np.abs(hidden) @ np.abs(exact_values(down)).T,
+    )
+    assert (np.abs(y - expected) <= slack + 2.0**-20 * np.abs(expected)).all()
+
+
+def test_the_middle_of_a_feed_forward_layer_can_be_quantised(sim):
+    x, gate, up, down = (operand("mxfp8", 32, 32, seed=seed, device=sim) for seed in range(4))
+    hidden = ops.matmul(x, gate, activation="relu") * ops.matmul(x, up)
+    assert_is_product(
+        ops.ffn(x, gate, up, down, activation="relu", hidden_scheme="mxfp8"), ops.quantize(hidden, "mxfp8"), down
+    )
+    with pytest.raises(InputError, match="must be of one type, or in one scheme"):
+        ops.ffn(x, gate, operand("mxfp4", 32, 32), down)
 
 
 def test_operands_move_to_the_device_that_is_asked_for():
