@@ -92,10 +92,14 @@ class Pipeline:
         size = layout.shape[self._axis]
         return strip.narrow(self._axis, index * size, size, multiple=size)
 
-    def _turn(self) -> Reg[Any]:
+    def _turn(self) -> None:
         wraps = self._stage.address == self._last
-        self._stage.set(self._k.selp(self._memory, self._stage + self._size, wraps))
-        return wraps
+        self._stage.set(self._stage + self._size)
+        with self._k.if_(wraps):
+            self._wrap()
+
+    def _wrap(self) -> None:
+        self._stage.set(self._memory)
 
     def _require_running(self) -> Callable[[], None]:
         if self._refill is None:
@@ -201,10 +205,9 @@ class TmaPipeline(Pipeline):
         with k.loop():
             k.break_(when=k.mbarrier_try_wait_parity(barrier, phase))
 
-    def _turn(self) -> Reg[Any]:
-        wraps = super()._turn()
-        self._phase.set(self._k.selp(self._phase ^ 1, self._phase, wraps))
-        return wraps
+    def _wrap(self) -> None:
+        super()._wrap()
+        self._phase.set(self._phase ^ 1)
 
     def _register_counts(self) -> tuple[int, int] | None:
         """The producer's and the others'; None if all have the most that there is."""
