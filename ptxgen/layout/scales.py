@@ -33,14 +33,16 @@ def interleaved(rows: int, columns: int) -> Layout:
     )
 
 
-def band_order(rows: int, warp_rows: int, run: int) -> Layout:
-    """An order of a tile's rows in which a warp's share has the scales that lie together, so one load brings them all.
+def band_order(rows: int, warp_rows: int, run: int, *, paired: bool = False) -> Layout:
+    """An order of a tile's rows in which a warp's share has the scales that lie together, so one load brings several.
 
-    A warp takes the same rows of up to four bands, a `run` of them from each in turn.
+    A warp takes the same rows of up to four bands, at least a `run` of them from each. `paired` is for the MMA's first
+    operand, where two lanes load for two eights of rows at once: half the bands each, or their banks conflict.
     """
     bands = min(BANDS, rows // BAND, warp_rows // run)
     if bands < 2:
         return Layout(rows)
     taken = min(BAND, warp_rows // bands)
-    share = Layout((run, bands, taken // run), (1, BAND, run))
+    turns = Layout((2, bands // 2), (BAND * bands // 2, BAND)) if paired else Layout(bands, BAND)
+    share = Layout.of(Layout(8), turns, Layout(taken // 8, 8))
     return Layout.of(share, complement(share, rows))

@@ -90,7 +90,7 @@ class TiledMma:
         places = []
         for axis, (size, order) in enumerate(zip(self.shape, self.order, strict=True)):
             if order is None and self.atom.groups and axis < 2 and size.bit_count() == 1:
-                order = band_order(size, size // self.warps[axis], self.atom.shape[axis])
+                order = band_order(size, size // self.warps[axis], (8, 16)[axis], paired=axis == 0)
             places.append(np.arange(size) if order is None else order(np.arange(size)) + np.zeros(size, int))
         return places
 

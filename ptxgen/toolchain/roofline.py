@@ -137,6 +137,9 @@ def candidates(options: Options, problem: Problem, chip: Chip) -> list[Launch]:
     if not (plans or options.tile_m):
         plans = [plan for rows in (128, 64) for plan in _plans(target, options, rows)]
     plans = plans or [plan_for(target, options)]  # Or it says why not.
+    if not options.unroll:  # A longer trip must not add a step of zeros.
+        shorter = (plan_for(target, evolve(plan.options, unroll=1)) for plan in plans)
+        plans = [short if problem.depth % plan.trip_k else plan for plan, short in zip(plans, shorter, strict=True)]
     launches = (each for plan in plans for each in _schedules(plan, problem, chip, must_split=options.split))
 
     def rank(launch: Launch) -> tuple[bool, float]:

@@ -14,7 +14,7 @@ from ptxgen.toolchain.roofline import candidates, estimate
 def test_a_gemm_is_counted_and_its_model_gives_the_bounds_that_arithmetic_does(cli):
     done = cli("inspect gemm_mxfp4 --gpu RTX-5090 --shape 2048x2048x1024 -p tile_m=128 -p tile_n=128 --json")
     model, counts = (report := json.loads(done.out))["model"], report["kernels"]["gemm_mxfp4"]
-    assert (counts["spill_bytes"], counts["blocks_per_sm"], counts["main_loop"]["mix"]["OMMA"]) == (0, 2, 64)
+    assert (counts["spill_bytes"], counts["blocks_per_sm"], counts["main_loop"]["mix"]["OMMA"]) == (0, 2, 128)
     assert model["peak"] == pytest.approx(2 * 2048 * 2048 * 1024 / 1676e6)
     assert (model["binds"], model["wave_fill"]) == ("tensor", pytest.approx(256 / 340))
     assert model["bounds"]["tensor"] == pytest.approx(model["peak"] * 340 / 256)

@@ -21,6 +21,7 @@ class Options:
     tile_n: Literal[0, 32, 64, 128, 256] = 0
     tile_k: Literal[0, 32, 64, 128, 256, 512] = 0
     stages: Literal[0, 2, 3, 4, 5, 6, 7, 8] = 0
+    unroll: Literal[0, 1, 2] = 0
     pipeline: Literal["auto", "cp_async", "tma", "wgmma"] = "auto"
     split: bool = False
     align: Literal[1, 2, 4, 8, 16, 32] = 8

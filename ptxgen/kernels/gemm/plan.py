@@ -118,7 +118,8 @@ class Plan:
     @property
     def trip_k(self) -> int:
         """The depth of one trip round the main loop, which holds whole stages, runs and words of scales."""
-        return max(self.options.tile_k, self.run, *(kind.inner_group * ATOM_COLUMNS for kind in (self.a, self.b)))
+        steps = self.options.unroll * self.options.tile_k
+        return max(steps, self.run, *(kind.inner_group * ATOM_COLUMNS for kind in (self.a, self.b)))
 
     @property
     def most_sums(self) -> int:
@@ -170,10 +171,13 @@ class Plan:
     @cached_property
     def tiled(self) -> TiledMma:
         """In the MMA's own order of operands."""
-        runs = 8 if self.swapped else 16, max(16, self.out_group)
-        sides = list(zip((self.options.tile_m, self.options.tile_n), self.warps, runs, strict=True))
-        scaled = bool(self.a.inner_group and self.b.inner_group)
-        rows = [band_order(size, size // count, run) if scaled else None for size, count, run in sides]
+        (down, across), m, n = self.warps, self.options.tile_m, self.options.tile_n
+        run, rows = max(8 if m <= FEW_ROWS else 16, self.out_group), list[Layout | None]([None, None])
+        if self.a.inner_group and self.b.inner_group:  # A run along N is a sector of results, or a group of them.
+            rows = [
+                band_order(m, m // down, 8, paired=not self.swapped),
+                band_order(n, n // across, run, paired=self.swapped),
+            ]
         # Where widths differ, each thread takes neighbouring elements of K, so that one load brings it whole words.
         per_register, run = 2 if self.unpacks else 4, self.slice_k // 4
         along_k = Layout((per_register, 4, run // per_register), (1, run, per_register))
@@ -250,6 +254,8 @@ def plan_for(target: Target, options: Options) -> Plan:
         or (plan.has_producer and depth * plan.a.bits > 1024)
     ):
         raise InputError(f"tile_k is at least two MMAs and 16 bytes deep, and for TMA at most 128 bytes; not {depth}.")
+    if not options.unroll:
+        plan = choose(unroll=2 if plan.has_producer and plan.a.inner_group and plan.a.bits == 4 else 1)
     if not options.stages:
         room = (target.max_shared + 1024) // plan.blocks - 1024
         plan = choose(stages=max(2, min(6 if plan.has_producer else 4, room // plan.stage_bytes)))
