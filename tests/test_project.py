@@ -12,11 +12,9 @@ from safetensors.numpy import save_file
 from support.pages import blocks, save_files
 from support.paths import ROOT
 
-ORDER = (
-    "errors files records isa ir formats builder layout tiles kernels toolchain shipping driver sim runtime ops".split()
-)
-ORDER += ["checkpoints", "models", "diagnostics", "cli", "testing"]
-ISOLATED = {"driver": {"errors"}, "sim": {"errors", "isa", "ir"}, "layout": {"errors"}}
+ORDER = "errors files records signatures isa ir formats builder layout tiles kernels toolchain shipping driver".split()
+ORDER += ["sim", "runtime", "ops", "checkpoints", "models", "diagnostics", "cli", "testing"]
+ISOLATED = {"driver": {"errors"}, "sim": {"errors", "isa", "ir"}, "layout": {"errors", "signatures"}}
 
 
 def python(*arguments, cwd=ROOT):

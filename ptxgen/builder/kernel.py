@@ -118,7 +118,7 @@ class Kernel:
         require_identifier(self.name, "a kernel")
         params, arguments = variant.params, variant.arguments
         unit = Unit(target, None if self._ptx is None else parse_version(self._ptx))
-        tuning = directives(variant.bounds, params, unit)
+        unit.tuning = tuning = directives(variant.bounds, params, unit)
         declared = tuple(_declared(argument, f"{self.name}_{argument.name}") for argument in arguments)
 
         emitter = Emitter(unit)

@@ -12,6 +12,7 @@ from ptxgen.errors import InputError
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import Index, ceil_div, equals, flatten, is_static, product, unflatten
 from ptxgen.layout.swizzle import Swizzle, SwizzledLayout
+from ptxgen.signatures import checked
 
 Tiler = Any
 _Leaves = list[tuple[Index, Index]]
@@ -21,6 +22,8 @@ def _by_mode(operation: Callable[[Layout, Tiler], Layout], layout: Layout, tiler
     """Apply an operation on two layouts to a layout and any tiler."""
     if tiler is None:
         return layout
+    if isinstance(tiler, list):
+        raise InputError(f"A tiler for several modes is a tuple, not the list {tiler}.")
     if not isinstance(tiler, tuple):
         return operation(layout, tiler if isinstance(tiler, Layout) else Layout(tiler))
     if len(tiler) > layout.rank:
@@ -29,7 +32,8 @@ def _by_mode(operation: Callable[[Layout, Tiler], Layout], layout: Layout, tiler
     return Layout.of(*changed, *layout.modes[len(tiler) :])
 
 
-def coalesce(layout: Layout, profile: Tiler = 1) -> Layout:
+@checked(InputError)
+def coalesce(layout: Layout, profile: int | tuple[Tiler, ...] | None = 1) -> Layout:
     """The same function of one index, in the fewest leaves. A tuple as `profile` keeps its modes apart."""
     if isinstance(profile, tuple):
         return _by_mode(lambda mode, _: coalesce(mode), layout, profile)
@@ -48,6 +52,7 @@ def coalesce(layout: Layout, profile: Tiler = 1) -> Layout:
 def composition(outer: Layout, inner: Tiler) -> Layout: ...
 @overload
 def composition(outer: Swizzle | SwizzledLayout, inner: Tiler) -> SwizzledLayout: ...
+@checked(InputError)
 def composition(outer: Layout | Swizzle | SwizzledLayout, inner: Tiler) -> Layout | SwizzledLayout:
     """The layout that maps `i` to `outer(inner(i))`, in the shape of `inner`."""
     if isinstance(outer, Swizzle):
@@ -103,6 +108,7 @@ def _by_stride(layout: Layout, what: str) -> list[tuple[int, int, int]]:
     return sorted((stride, extent, weight) for (extent, stride), weight in leaves if extent > 1 and stride)
 
 
+@checked(InputError)
 def complement(layout: Layout, size: Index = 1) -> Layout:
     """The ascending offsets at which copies of a layout fill the gaps in it, and then at least `size` offsets."""
     leaves: _Leaves = []
@@ -115,6 +121,7 @@ def complement(layout: Layout, size: Index = 1) -> Layout:
     return coalesce(Layout.of_leaves([*leaves, (ceil_div(size, span), span)]))
 
 
+@checked(InputError)
 def right_inverse(layout: Layout) -> Layout:
     """The largest layout with `layout(result(i)) == i`."""
     leaves, span = [], 1
@@ -125,6 +132,7 @@ def right_inverse(layout: Layout) -> Layout:
     return coalesce(Layout.of_leaves(leaves))
 
 
+@checked(InputError)
 def left_inverse(layout: Layout) -> Layout:
     """A layout with `result(layout(i)) == i`."""
     moving = _by_stride(layout, "inverse")
@@ -140,11 +148,13 @@ def left_inverse(layout: Layout) -> Layout:
     return coalesce(Layout.of_leaves(list(zip(extents, [0, *(weight for *_, weight in moving)], strict=False))))
 
 
+@checked(InputError)
 def logical_divide(layout: Layout, tiler: Tiler) -> Layout:
     """Each divided mode becomes (within a tile, which tile). The last tile may reach past the end."""
     return _by_mode(lambda mode, tile: _compose(mode, Layout.of(tile, complement(tile, mode.size))), layout, tiler)
 
 
+@checked(InputError)
 def logical_product(layout: Layout, tiler: Tiler) -> Layout:
     """Each multiplied mode becomes (within the block, which copy), with the copies laid out as the tiler."""
 
@@ -163,11 +173,13 @@ def _zipped(split: Layout, tiler: Tiler) -> Layout:
     return Layout.of(Layout.of(*firsts), Layout.of(*seconds, *split.modes[len(tiler) :]))
 
 
+@checked(InputError)
 def zipped_divide(layout: Layout, tiler: Tiler) -> Layout:
     """`logical_divide`, regrouped as (a tile, which tile)."""
     return _zipped(logical_divide(layout, tiler), tiler)
 
 
+@checked(InputError)
 def zipped_product(layout: Layout, tiler: Tiler) -> Layout:
     """`logical_product`, regrouped as (the block, which copy)."""
     return _zipped(logical_product(layout, tiler), tiler)
@@ -180,11 +192,13 @@ def _product_by_mode(block: Layout, copies: Layout, order: int) -> Layout:
     return Layout.of(*(Layout.of(*pair[::order]) for pair in pairs))
 
 
+@checked(InputError)
 def blocked_product(block: Layout, copies: Layout) -> Layout:
     """Along each mode, one block after another."""
     return _product_by_mode(block, copies, 1)
 
 
+@checked(InputError)
 def raked_product(block: Layout, copies: Layout) -> Layout:
     """Along each mode, the copies' elements in turn."""
     return _product_by_mode(block, copies, -1)

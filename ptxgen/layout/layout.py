@@ -1,12 +1,24 @@
 """A layout is a function from coordinates to offsets, given by a nested shape and a stride of the same form."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from attrs import field, frozen
 
 from ptxgen.errors import InputError
-from ptxgen.layout.nested import Index, Nested, congruent, equals, flatten, is_static, product, text, unflatten
+from ptxgen.layout.nested import (
+    Index,
+    Nested,
+    congruent,
+    equals,
+    flatten,
+    is_index,
+    is_static,
+    product,
+    text,
+    unflatten,
+)
+from ptxgen.signatures import checked
 
 
 def _as_nested(given: Any) -> Nested:
@@ -14,7 +26,7 @@ def _as_nested(given: Any) -> Nested:
         return tuple(map(_as_nested, given))
     if is_static(given):
         return int(given)
-    if not hasattr(given, "__rshift__"):
+    if not is_index(given):
         raise InputError(f"A layout is made of whole numbers or integer registers, not of {given!r}.")
     return given
 
@@ -25,6 +37,8 @@ class Layout:
 
     The stride defaults to the compact one in that order. An extent or a stride may be a register.
     """
+
+    _MADE_BY = "Layout(shape, stride)"
 
     shape: Nested = field(converter=_as_nested)
     stride: Nested = field(converter=_as_nested)
@@ -42,6 +56,8 @@ class Layout:
     @classmethod
     def of(cls, *modes: "Layout") -> "Layout":
         """The layout that has these modes."""
+        if not all(isinstance(mode, Layout) for mode in modes):
+            raise InputError(f"Layout.of takes a Layout for each mode, as Layout.of(a, b); not {modes}.")
         return cls(tuple(mode.shape for mode in modes), tuple(mode.stride for mode in modes))
 
     @classmethod
@@ -71,7 +87,12 @@ class Layout:
         return len(self.modes)
 
     def __getitem__(self, mode: int) -> "Layout":
+        if not is_static(mode) or not -self.rank <= mode < self.rank:
+            raise InputError(f"{self} has {self.rank} modes, and [{mode!r}] is none of them; call it for an offset.")
         return self.modes[mode]
+
+    def __iter__(self) -> Iterator["Layout"]:
+        return iter(self.modes)
 
     def __call__(self, *coordinate: Nested) -> Index:
         """The offset at a coordinate for each mode, or at one index into them all."""
@@ -82,6 +103,8 @@ class Layout:
             return self(*index)
         if index is None:
             raise InputError("None leaves a mode open; for that use layout.slice(...).")
+        if not is_index(index):
+            raise InputError(f"A coordinate is whole numbers or integer registers, or tuples of them; not {index!r}.")
         leaves, weight, total = self.leaves, 1, 0
         for position, (extent, stride) in enumerate(leaves, 1):
             if not equals(stride, 0):
@@ -107,6 +130,7 @@ class Layout:
         parts = [mode._open(index) for mode, index in self._paired(coordinate)]
         return [mode for kept, _ in parts for mode in kept], sum(offset for _, offset in parts)
 
+    @checked(InputError)
     def coordinate(self, offset: Index) -> tuple[Index, ...]:
         """The inverse, as an index for each mode, of a layout that hits each of its first `size` offsets once."""
         span = 1

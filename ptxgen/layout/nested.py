@@ -2,9 +2,16 @@
 
 import numbers
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
-Index = Any
+from ptxgen.signatures import Kind
+
+
+def is_index(value: object) -> bool:
+    return hasattr(value, "__rshift__")
+
+
+Index = Annotated[Any, Kind(is_index, "a whole number or an integer register")]
 """Anything with integer arithmetic: an int, a NumPy array or a builder's register."""
 
 Nested = Any

@@ -5,6 +5,7 @@ from attrs import frozen
 from ptxgen.errors import InputError
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import Index, Nested, is_static
+from ptxgen.signatures import checked
 
 
 @frozen(repr=False)
@@ -25,6 +26,7 @@ class Swizzle:
         """An offset that is a multiple of this may be added before or after it."""
         return 1 << (self.base + self.shift + self.bits) if self.bits else 1
 
+    @checked(InputError)
     def __call__(self, offset: Index) -> Index:
         return offset ^ ((offset >> self.shift) & (((1 << self.bits) - 1) << self.base)) if self.bits else offset
 
@@ -41,6 +43,10 @@ class SwizzledLayout:
 
     swizzle: Swizzle
     layout: Layout
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.swizzle, Swizzle) or not isinstance(self.layout, Layout):
+            raise InputError(f"A swizzled layout is a Swizzle and a Layout, not {self.swizzle!r} and {self.layout!r}.")
 
     @property
     def shape(self) -> Nested:

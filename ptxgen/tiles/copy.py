@@ -13,6 +13,7 @@ from ptxgen.isa.types import pred, s32, u32
 from ptxgen.layout.algebra import composition, raked_product, right_inverse
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import equals, is_static
+from ptxgen.signatures import checked
 from ptxgen.tiles.elements import bits_in_tile, element_of
 from ptxgen.tiles.fragment import Fragment, Tile, load, require_tile
 from ptxgen.tiles.partition import Partition, Shape, runs, static_shape
@@ -24,12 +25,17 @@ from ptxgen.tiles.words import VECTOR_BYTES, load_words, store_words
 _CP_ASYNC = "cp.async.commit_group"
 
 
+@checked(BuildError)
 @frozen
 class TiledCopy:
     """How `threads` threads share the copying of a tile. Those that the partition has no use for stay idle."""
 
     partition: Partition
     threads: int
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.partition, Partition) or not is_static(self.threads):
+            raise BuildError("Make a copy with TiledCopy.row_major(element, shape, threads), or with TiledCopy.of.")
 
     @classmethod
     def of(cls, threads: Layout, values: Layout, shape: Shape | None = None) -> "TiledCopy":
@@ -52,10 +58,10 @@ class TiledCopy:
 
         As many as can share a row, or up to `across`.
         """
-        rows, columns = static_shape(shape)
-        if not is_static(threads) or threads < 1:
-            raise BuildError(f"A copy is shared by a constant number of threads, not by {threads!r}.")
-        vector = math.gcd(columns, vector or 8 * VECTOR_BYTES // bits_in_tile(element_of(element)))
+        (rows, columns), bits = static_shape(shape), bits_in_tile(element_of(element))
+        if threads < 1:
+            raise BuildError(f"A copy is shared by 1 or more threads, not by {threads}.")
+        vector = math.gcd(columns, vector or 8 * VECTOR_BYTES // bits)
         across = math.gcd(columns // vector, threads, across)
         grid = Layout((math.gcd(rows, threads // across), across), (across, 1))
         return cls(cls.of(grid, Layout((1, vector)), shape).partition, threads)
@@ -65,6 +71,7 @@ class TiledCopy:
         return ThreadCopy(Thread(k, self.threads, thread), self.partition)
 
 
+@checked(BuildError)
 @frozen
 class ThreadCopy:
     _thread: Thread

@@ -1,5 +1,7 @@
 """A tile in registers."""
 
+import inspect
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol
@@ -16,6 +18,7 @@ from ptxgen.formats.convert import to_numpy
 from ptxgen.formats.elements import Element
 from ptxgen.isa.types import bf16, f16, u32
 from ptxgen.layout.nested import Index
+from ptxgen.signatures import checked
 from ptxgen.tiles import lanes
 from ptxgen.tiles.elements import bits_in_tile, converted, element_of
 from ptxgen.tiles.partition import Partition, Shape, static_shape
@@ -34,13 +37,31 @@ class Tile(Protocol):
 
 
 def load(thread: Thread, partition: Partition, tile: Tile) -> "Fragment":
+    if len(partition.threads) > thread.count:
+        raise BuildError(
+            f"{len(partition.threads)} threads share {partition}, and this slice is one of {thread.count}; "
+            "load it with a slice of the product or the copy that the partition is from."
+        )
     return require_tile(tile, partition)._load(thread, partition)
 
 
-def require_tile(tile: Any, partition: Partition) -> Any:
+def _shape_of(tile: Any) -> Any:
     if not hasattr(tile, "_load"):
         raise BuildError(f"Expected a SharedTile or a GlobalTensor, not {tile!r}.")
-    if not all(type(size) is int for size in tile.shape) or tile.shape != partition.shape:
+    return tile.shape
+
+
+def _require_takes(function: Callable[..., Any], count: int, what: str) -> None:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        raise BuildError(f"The function is called with {what}, so it must take {count} arguments.") from None
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+
+
+def require_tile(tile: Any, partition: Partition) -> Any:
+    if not all(type(size) is int for size in _shape_of(tile)) or tile.shape != partition.shape:
         raise BuildError(f"{tile} is not the shape of {partition}; cut that out with local_tile or a slice.")
     return tile
 
@@ -54,6 +75,7 @@ def _arithmetic(name: str, *, reflected: bool = False) -> Callable[["Fragment", 
     return apply
 
 
+@checked(BuildError)
 @frozen(eq=False, slots=False, repr=False)
 class Fragment:
     """Each thread's share of a tile. Elements of under 32 bits are packed into `registers` in the partition's order.
@@ -61,6 +83,8 @@ class Fragment:
     It is immutable, as a register is, unless it comes from `var`. In arithmetic, a smaller fragment is spread over a
     larger: one of a single column over the rows, and so on for any blocks.
     """
+
+    _MADE_BY = "from mma.load, copy.load or mma.zeros"
 
     _thread: Thread
     partition: Partition
@@ -168,7 +192,7 @@ class Fragment:
         return list(self.registers)  # type: ignore[arg-type]
 
     def set(self, other: "Fragment") -> None:
-        if not isinstance(other, Fragment) or other.element != self.element:
+        if other.element != self.element:
             raise BuildError(f"{self} is set to a fragment of {self.element}, not to {other!r}; convert it with to.")
         targets, sources = self.variables(), other.retile(self.partition).registers
         if any(
@@ -187,20 +211,24 @@ class Fragment:
 
     def load_matching(self, tile: Any) -> "Fragment":
         """A tile of this shape, or a smaller one such as a bias, in the partition for arithmetic with this."""
-        return load(self._thread, self.partition.coarsened(static_shape(tile.shape)), tile)
+        return load(self._thread, self.partition.coarsened(static_shape(_shape_of(tile))), tile)
 
     def map(self, function: Callable[..., Reg[Any]], *others: Operand) -> "Fragment":
         """`function(value, *the others' values)` for each element."""
+        _require_takes(function, 1 + len(others), "a value, and one of each other operand")
         columns = [self._spread(x).values if isinstance(x, Fragment) else [x] * len(self.partition) for x in others]
         results = [function(*row) for row in zip(self.values, *columns, strict=True)]
         return Fragment.of(self._thread, self.partition, results)
 
     def map_indexed(self, function: Callable[[Reg[Any], Index, Index], Reg[Any]]) -> "Fragment":
         """`function(value, row, column)` for each element."""
+        _require_takes(function, 3, "a value, its row and its column")
         results = [function(value, *at) for value, at in zip(self.values, self.coordinates(), strict=True)]
         return Fragment.of(self._thread, self.partition, results)
 
     def _combine(self, name: str, other: Operand, *, reflected: bool) -> "Fragment":
+        if not isinstance(other, Fragment | Reg | numbers.Real):
+            raise BuildError(f"A fragment's operand is a number, a register or a fragment, not {other!r}; load a tile.")
         alike = isinstance(other, Fragment) and self.element == other.element
         if name == "mul" and alike and self.element.ptx in (f16, bf16):  # In pairs; sm_80 has no other way for bf16.
             both, pair = zip(self.registers, self._spread(other).registers, strict=True), vector(self.element.ptx, 2)

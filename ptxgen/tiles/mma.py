@@ -17,6 +17,7 @@ from ptxgen.isa.types import f16, u32
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import is_static
 from ptxgen.layout.scales import ATOM_COLUMNS, band_order
+from ptxgen.signatures import checked
 from ptxgen.tiles.atoms import MmaAtom
 from ptxgen.tiles.elements import element_of
 from ptxgen.tiles.fragment import Fragment, Tile, load
@@ -31,9 +32,10 @@ def _atom(atom: MmaAtom | str) -> MmaAtom:
 
 
 def _tuple(items: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(items) if isinstance(items, Iterable) else (items,)
+    return tuple(items) if isinstance(items, tuple | list) else (items,)
 
 
+@checked(BuildError)
 @frozen(slots=False)
 class TiledMma:
     """C[M, N] += A[M, K] @ B[N, K].T for a `shape` of (M, N, K), shared by `warps` along M and along N.
@@ -54,8 +56,11 @@ class TiledMma:
             is_static(n) and n > 0 for n in sizes
         ):
             raise BuildError(
-                "A TiledMma takes a constant shape (M, N, K), warps along (M, N), and an order for each axis."
+                "A TiledMma takes a constant shape (M, N, K) and warps along (M, N), all from 1 up, and an order for "
+                f"each axis; not {self.shape}, {self.warps} and {self.order}."
             )
+        if not all(isinstance(order, Layout | None) for order in self.order):
+            raise BuildError(f"The order of an axis is a Layout or None; not {self.order}.")
         least = tuple(size * count for size, count in zip(self.atom.shape, (*self.warps, 1), strict=True))
         if any(size % unit for size, unit in zip(self.shape, least, strict=True)):
             raise BuildError(
@@ -76,6 +81,8 @@ class TiledMma:
     @property
     def group(self) -> int:
         """How many elements along K share a scale."""
+        if not self.atom.groups:
+            raise BuildError(f"{self.atom} has no block scaling.")
         return self.atom.shape[2] // self.atom.groups
 
     @cached_property
@@ -131,8 +138,6 @@ class TiledMma:
         return self._partition("metadata", (0, 2))
 
     def _scales(self, axis: int) -> Partition:
-        if not self.atom.groups:
-            raise BuildError(f"{self.atom} has no block scaling.")
         size = self.atom.shape[axis]
         words, lane = -(-self.shape[2] // self.group // ATOM_COLUMNS), np.arange(WARP_SIZE)
         first = self._warp(axis)[:, None, None] * self.counts[axis] + np.arange(self.counts[axis])
@@ -160,6 +165,7 @@ class TiledMma:
         return mma
 
 
+@checked(BuildError)
 @frozen
 class ThreadMma:
     _thread: Thread
@@ -176,9 +182,7 @@ class ThreadMma:
         """An accumulator that can be assigned to."""
         return self.full(self.tiled.c, self.tiled.atom.elements["c"], 0).var("sum")
 
-    def _checked(self, given: Any, partition: Partition, element: Any) -> Fragment:
-        if not isinstance(given, Fragment):
-            raise BuildError(f"Expected a fragment as {partition}, not {given!r}; load one with mma.load.")
+    def _checked(self, given: Fragment, partition: Partition, element: Any) -> Fragment:
         theirs = given.partition
         if theirs is not partition and (theirs.name != partition.name or not theirs.find(partition)):
             way_out = "retile it" if theirs.find(partition) else "load it in this product's own partition"

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ptxgen.errors import BuildError
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import is_static
+from ptxgen.signatures import checked
 
 Table = NDArray[Any]
 Shape = tuple[int, int]
@@ -34,9 +35,12 @@ def spans(shape: Shape, key: Any) -> tuple[Shape, Shape]:
     raise BuildError(f"Slice a tile of {shape} with constant ranges within it, as [0:16, 32:64]; or use local_tile.")
 
 
+@checked(BuildError)
 @frozen(eq=False, slots=False, repr=False)
 class Partition:
     """Value `v` of thread `t` is the element at `threads[t] + values[v]`. Several threads may hold one element."""
+
+    _MADE_BY = "such as tiled.a or copy.partition"
 
     shape: Shape
     threads: Table
@@ -100,7 +104,7 @@ class Partition:
         if (np.array(static_shape(shape)) % self.shape).any():
             raise BuildError(f"A tile of {shape} is no multiple of {self}.")
         corners = np.indices((shape[1] // self.shape[1], shape[0] // self.shape[0])).reshape(2, -1)[::-1].T * self.shape
-        return evolve(self, shape=shape, values=(corners[:, None] + self.values).reshape(-1, 2))
+        return evolve(self, shape=static_shape(shape), values=(corners[:, None] + self.values).reshape(-1, 2))
 
     def coarsened(self, shape: Shape) -> "Partition":
         """Of a smaller tile, each element of which stands for a block of this one, such as a scale for each row."""

@@ -11,10 +11,12 @@ from ptxgen.errors import BuildError
 from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.isa.types import u8, u32, u64
 from ptxgen.layout.nested import Index, ceil_div, is_static
+from ptxgen.signatures import checked
 from ptxgen.tiles.copy import TiledCopy, tensor_copy
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.shared_layout import SharedLayout
 from ptxgen.tiles.tensor import GlobalTensor
+from ptxgen.tiles.thread import declared_threads
 
 Item = TypeVar("Item")
 
@@ -33,8 +35,16 @@ class Feed(NamedTuple):
     every: Sequence[int] | None = None
 
 
+@checked(BuildError, "Feed")
+def _check_feed(strips: Sequence[GlobalTensor], steps: Index, every: Sequence[int] | None) -> None:
+    if (is_static(steps) and steps < 1) or (every and (len(every) != len(strips) or min(every) < 1)):
+        raise BuildError(f"A run has 1 or more steps, and `every` a number from 1 up for each strip: {steps}, {every}.")
+
+
 def _arrange(layouts: Sequence[SharedLayout], extra: int) -> tuple[list[int], int]:
     """Where each tile starts, and then the `extra` bytes; and the size of the whole."""
+    if not layouts:
+        raise BuildError("A pipeline takes a list with a SharedLayout for each tile of a stage.")
     starts = [0]
     for layout in layouts:
         starts[-1] += -starts[-1] % layout.alignment
@@ -43,21 +53,26 @@ def _arrange(layouts: Sequence[SharedLayout], extra: int) -> tuple[list[int], in
     return starts, starts[-1] + extra + -(starts[-1] + extra) % max(layout.alignment for layout in layouts)
 
 
+@checked(BuildError)
 class Pipeline:
     """Every thread both copies and reads, with one barrier for each step. The strips run along `axis`.
 
     `across` is as for `TiledCopy.row_major`.
     """
 
-    _EXTRA_BYTES = 0
+    _EXTRA_BYTES = _PRODUCERS = 0
 
     def __init__(
         self, k: Builder, layouts: Sequence[SharedLayout], stages: int, threads: int, *, axis: int = 1, across: int = 0
     ) -> None:
-        if not layouts or not all(isinstance(layout, SharedLayout) for layout in layouts):
-            raise BuildError("A pipeline takes a list with a SharedLayout for each tile of a stage.")
-        if not is_static(stages) or stages < 2 or axis not in (0, 1):
+        if stages < 2 or axis not in (0, 1):
             raise BuildError(f"A pipeline has 2 or more stages, along axis 0 or 1; not {stages!r}, along {axis!r}.")
+        if (block := declared_threads(k)) not in (None, needed := threads + self._PRODUCERS):
+            more = f", and {self._PRODUCERS} more for the producer" * bool(self._PRODUCERS)
+            raise BuildError(
+                f"This pipeline is for {threads} threads{more}, but a block has {block} along x; "
+                f"the block must be {needed}."
+            )
         self._k, self._layouts, self._stages, self._threads, self._axis = k, layouts, stages, threads, axis
         self._across = across
         self._starts, self._size = _arrange(layouts, self._EXTRA_BYTES)
@@ -65,6 +80,7 @@ class Pipeline:
         self._last = (self._memory + (stages - 1) * self._size).address
         self._stage = k.var(self._memory, name="stage")
         self._refill: Callable[[], None] | None = None
+        self._in_loop = self._by_hand = False
 
     @classmethod
     def stage_bytes(cls, layouts: Sequence[SharedLayout]) -> int:
@@ -79,11 +95,14 @@ class Pipeline:
         return [SharedTile(stage + at, each, each.shape) for each, at in zip(self._layouts, self._starts, strict=False)]
 
     def _cuts(self, feed: Feed) -> list[tuple[GlobalTensor, SharedLayout, int]]:
+        if not isinstance(feed, Feed):
+            raise BuildError(f"`feed` must give a Feed(strips, steps), not {feed!r}.")
+        _check_feed(*feed)
         if len(feed.strips) != len(self._layouts):
             raise BuildError(f"A stage has {len(self._layouts)} tiles, and {len(feed.strips)} strips were given.")
         cuts = list(zip(feed.strips, self._layouts, feed.every or [1] * len(self._layouts), strict=True))
         for strip, layout, _ in cuts:
-            across = strip.shape[1 - self._axis]
+            across = strip.shape[1 - self._axis] if len(strip.shape) == 2 else None
             if strip.element != layout.element or not is_static(across) or across != layout.shape[1 - self._axis]:
                 raise BuildError(f"{strip} is no strip of tiles of {layout.shape} in {layout.element}; see local_tile.")
         return cuts
@@ -102,9 +121,16 @@ class Pipeline:
         self._stage.set(self._memory)
 
     def _require_running(self) -> Callable[[], None]:
+        if self._in_loop:
+            raise BuildError("pipeline.loop advances and finishes by itself; for a loop of your own use pipeline.run.")
         if self._refill is None:
-            raise BuildError("A pipeline advances only within `with pipeline.run(...)`.")
+            raise BuildError("A pipeline advances only within `with pipeline.run(...)`, and until its finish().")
         return self._refill
+
+    def _end_run(self) -> None:
+        if self._refill is not None and not self._by_hand:
+            raise BuildError("This run was not finished; call pipeline.finish() once its last tiles have been read.")
+        self._refill = None
 
     @contextmanager
     def loop(self, strips: Sequence[GlobalTensor], steps: Index) -> Iterator[list[SharedTile]]:
@@ -113,7 +139,9 @@ class Pipeline:
         with self.run(strips, steps):
             left = k.var(u32, steps, name="steps_left")
             with k.loop():
+                self._in_loop = True
                 yield self.tiles
+                self._in_loop = False
                 left -= 1
                 k.break_(when=left == 0)
                 self.advance()
@@ -155,7 +183,7 @@ class Pipeline:
             k.cp_async_wait_group(self._stages - 1)
             k.bar_sync()
             yield item
-            self._refill = None
+            self._end_run()
 
     def advance(self) -> None:
         """Wait for the next step's tiles. This step's must be in registers by now, since their stage is refilled."""
@@ -172,6 +200,7 @@ class Pipeline:
         self._k.cp_async_wait_group(0)
 
 
+@checked(BuildError)
 class TmaPipeline(Pipeline):
     """The block has a warpgroup more than `threads`, of which one thread copies. It runs ahead into the next item.
 
@@ -179,16 +208,24 @@ class TmaPipeline(Pipeline):
     must declare `min_blocks=blocks`, by which the producer gives its registers to the others.
     """
 
-    _EXTRA_BYTES = 16
+    _EXTRA_BYTES, _PRODUCERS = 16, WARPGROUP
 
     def __init__(
         self, k: Builder, layouts: Sequence[SharedLayout], stages: int, threads: int, *, axis: int = 1, blocks: int = 1
     ) -> None:
         k.require("setmaxnreg.inc.sync.aligned.u32")
-        if threads % WARPGROUP:
-            raise BuildError(f"A TMA pipeline serves whole warpgroups of {WARPGROUP} threads, not {threads}.")
+        if threads < 1 or threads % WARPGROUP or blocks < 1:
+            raise BuildError(
+                f"A TMA pipeline serves whole warpgroups of {WARPGROUP} threads, in 1 or more blocks for each SM; "
+                f"not {threads} in {blocks}."
+            )
         super().__init__(k, layouts, stages, threads, axis=axis)
         self._blocks, self._phase, self._is_first_lane = blocks, k.var(u32, 0, name="phase"), k.laneid == 0
+        if self._register_counts() and k._emitter.unit.tuning.get("minnctapersm") != (blocks,):
+            raise BuildError(
+                f"A TMA pipeline with blocks={blocks} shares out the registers by that; "
+                f"declare @kernel(block={threads + WARPGROUP}, min_blocks={blocks})."
+            )
         with k.if_(k.tid.x == 0):
             for stage in range(stages):
                 k.mbarrier_init(self._barrier(self._memory + stage * self._size, 0), 1)
@@ -241,7 +278,7 @@ class TmaPipeline(Pipeline):
             self._refill = lambda: None
             self._wait(0, self._phase)
             yield item
-            self._refill = None
+            self._end_run()
 
     def _produce(self, feed: Feed) -> None:
         k, cuts = self._k, self._cuts(feed)
@@ -257,7 +294,7 @@ class TmaPipeline(Pipeline):
 
     def hold(self) -> Ptr[u8]:
         """Go on to the next stage without waiting for it or giving this one up. `release` takes the result."""
-        held = self._stage.get()
+        held, self._by_hand = self._stage.get(), True
         self._turn()
         return held
 

@@ -6,11 +6,13 @@ from attrs import field, frozen
 
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.pointers import Ptr, TensorMap
+from ptxgen.errors import BuildError
 from ptxgen.formats.elements import Element
 from ptxgen.isa.types import u64
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import Index, ceil_div
 from ptxgen.layout.scales import ATOM, ATOM_COLUMNS, ATOM_ROWS
+from ptxgen.signatures import checked
 from ptxgen.tiles.elements import element_of
 from ptxgen.tiles.partition import Shape, static_shape
 from ptxgen.tiles.shared import SharedTile
@@ -26,6 +28,7 @@ def copied_shape(rows: Index, groups: Index) -> tuple[Index, Index]:
     return ceil_div(rows, ATOM_ROWS), ceil_div(groups, ATOM_COLUMNS) * _UNITS
 
 
+@checked(BuildError)
 @frozen
 class BlockScales:
     """The scales of one operand in one stage: a tile of [rows, groups], which is copied in whole atoms."""

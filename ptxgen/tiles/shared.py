@@ -17,6 +17,7 @@ from ptxgen.isa.types import u8
 from ptxgen.layout.layout import Layout, fit
 from ptxgen.layout.nested import Index, is_static
 from ptxgen.layout.swizzle import SwizzledLayout
+from ptxgen.signatures import checked
 from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.partition import Partition, Shape, Table, runs, spans, static_shape
 from ptxgen.tiles.shared_layout import SharedLayout
@@ -26,9 +27,12 @@ from ptxgen.tiles.words import VECTOR_BYTES, load_words, store_words
 _STMATRIX = "stmatrix.sync.aligned.m8n8.x4.shared.b16"
 
 
+@checked(BuildError)
 @frozen(eq=False, repr=False)
 class SharedTile:
     """A view of `shape` elements from `origin` on. `pointer` is a multiple of `alignment` bytes."""
+
+    _MADE_BY = "from SharedTile.allocate or a pipeline"
 
     pointer: Ptr[u8]
     layout: SharedLayout
@@ -39,10 +43,6 @@ class SharedTile:
     @classmethod
     def allocate(cls, k: Builder, layout: SharedLayout) -> "SharedTile":
         """In dynamic shared memory."""
-        if not isinstance(layout, SharedLayout):
-            raise BuildError(
-                f"Expected a SharedLayout, such as SharedLayout.row_major(bf16, (64, 64)), not {layout!r}."
-            )
         return cls(k.shared(u8, layout.nbytes, align=layout.alignment, dynamic=True), layout, layout.shape)
 
     def __repr__(self) -> str:
@@ -70,13 +70,20 @@ class SharedTile:
         (top, left), shape = spans(self.shape, key)
         return evolve(self, shape=shape, origin=(self.origin[0] + top, self.origin[1] + left))
 
-    def local_tile(self, shape: Shape, index: tuple[Index, Index]) -> "SharedTile":
-        """The tile at that index, of those that this one divides into. An index may be a u32 register."""
+    def local_tile(self, shape: Shape, index: tuple[Index | None, Index | None]) -> "SharedTile":
+        """The tile at that index, of those that this one divides into. An index may be a u32 register.
+
+        None as an index leaves its axis whole.
+        """
         (rows, columns), tile = static_shape(shape), self
         if self.shape[0] % rows or self.shape[1] % columns:
             raise BuildError(f"{self} does not divide into tiles of {shape}.")
         for size, at in zip((rows, columns), index, strict=True):
-            tile = (tile[at * size : (at + 1) * size] if is_static(at) else tile._rows_at(size, at)).T
+            if is_static(at) and not 0 <= at < tile.shape[0] // size:
+                raise BuildError(f"{self} has no tile of {shape} at {index}; an index counts tiles, from 0.")
+            if at is not None:
+                tile = tile[at * size : (at + 1) * size] if is_static(at) else tile._rows_at(size, at)
+            tile = tile.T
         return tile
 
     def _rows_at(self, size: int, at: Reg[Any]) -> "SharedTile":

@@ -11,6 +11,7 @@ from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import is_static
 from ptxgen.layout.scales import interleaved
 from ptxgen.layout.swizzle import NO_SWIZZLE, Swizzle, SwizzledLayout
+from ptxgen.signatures import checked
 from ptxgen.tiles.elements import bits_in_tile, element_of
 from ptxgen.tiles.partition import Shape, Table, static_shape
 from ptxgen.tiles.words import VECTOR_BYTES
@@ -18,9 +19,12 @@ from ptxgen.tiles.words import VECTOR_BYTES
 BANKS_BYTES = 128
 
 
+@checked(BuildError)
 @frozen(repr=False)
 class SharedLayout:
     """`layout` maps (row, column) to an offset in elements, perhaps through a swizzle."""
+
+    _MADE_BY = "such as SharedLayout.row_major(bf16, (64, 64))"
 
     element: Element = field(converter=element_of)
     layout: Layout | SwizzledLayout = field()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from attrs import evolve, frozen
@@ -15,6 +15,7 @@ from ptxgen.errors import BuildError
 from ptxgen.formats.elements import Element
 from ptxgen.isa.types import pred, s32, u8, u32
 from ptxgen.layout.nested import Index, equals, is_static, text
+from ptxgen.signatures import checked
 from ptxgen.tiles.elements import bits_in_tile, element_of
 from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.partition import Partition, runs, spans, static_shape
@@ -40,9 +41,12 @@ def _signed(value: Index) -> Index:
     return value.view(s32) if isinstance(value, Reg) else value
 
 
+@checked(BuildError)
 @frozen(eq=False, repr=False)
 class GlobalTensor:
     """Made with `of`. Its tiles know their edges: loads past one give zeros, and stores are dropped."""
+
+    _MADE_BY = "from GlobalTensor.of"
 
     _k: Builder
     pointer: Ptr[u8]
@@ -72,8 +76,10 @@ class GlobalTensor:
         if strides is None:
             strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         numbers = [*shape, *strides]
-        if len(strides) != len(shape) or not all(
-            n >= 0 if is_static(n) else getattr(n, "type", 0) is u32 for n in numbers
+        if (
+            not shape
+            or len(strides) != len(shape)
+            or not all(n >= 0 if is_static(n) else getattr(n, "type", 0) is u32 for n in numbers)
         ):
             raise BuildError(f"A tensor has a stride for each extent, all u32 or from 0 up; not {shape} and {strides}.")
         if not is_static(align) or align < 1:
@@ -103,6 +109,11 @@ class GlobalTensor:
     def T(self) -> "GlobalTensor":
         return evolve(self, axes=self._axes[::-1])
 
+    def _axis(self, position: int) -> _Axis:
+        if not -len(self._axes) <= position < len(self._axes):
+            raise BuildError(f"{self} has no axis {position}; they count from 0.")
+        return self._axes[position]
+
     def _with(self, position: int, **changes: Any) -> "GlobalTensor":
         axes = list(self._axes)
         axes[position] = axes[position]._replace(**changes)
@@ -121,7 +132,9 @@ class GlobalTensor:
 
     def narrow(self, axis: int, start: Index, extent: Index, *, multiple: int = 1) -> "GlobalTensor":
         """`extent` elements along an axis. A register as `start` is promised to be a `multiple` of that many."""
-        old = self._axes[axis]
+        old = self._axis(axis)
+        if any(is_static(n) and n < 0 for n in (start, extent)):
+            raise BuildError(f"{self} has no {text(extent)} elements from {text(start)} on; count from 0 up.")
         left = _signed(old.extent if old.left is None else old.left) - _signed(start)
         fits = is_static(left) and is_static(extent) and left >= extent
         if not is_static(extent):
@@ -137,7 +150,7 @@ class GlobalTensor:
             axis, extent=extent, left=None if fits else left, start=old.start + start if self.tensor_map else 0
         )
 
-    def local_tile(self, shape: Sequence[int], index: Sequence[Index]) -> "GlobalTensor":
+    def local_tile(self, shape: Sequence[int], index: Sequence[Index | None]) -> "GlobalTensor":
         """The tile at that index, of those that this divides into. None as an index leaves its axis whole."""
         if not len(shape) == len(index) == len(self._axes) or not all(is_static(n) and n > 0 for n in shape):
             raise BuildError(
@@ -147,23 +160,33 @@ class GlobalTensor:
         for axis, (size, at) in enumerate(zip(shape, index, strict=True)):
             if at is not None:
                 old = self._axes[axis]
+                known = is_static(at) and is_static(old.extent)
+                if known and isinstance(old.left, Reg) and (at + 1) * size > old.extent:
+                    raise BuildError(f"The tile of {shape} at {at} reaches out of {self}; an index counts tiles.")
                 tile = tile.narrow(axis, at * size, size, multiple=size)
                 if old.left is None and is_static(old.extent) and old.extent % size == 0 and not is_static(at):
                     tile = tile._with(axis, left=None)
         return tile
 
     def __getitem__(self, key: Any) -> "GlobalTensor":
-        """An index drops the first axis, unchecked. Two constant slices cut a tile."""
+        """An index drops the first axis, unchecked at run time. Two constant slices cut a tile."""
         if isinstance(key, Reg) or is_static(key):
+            extent = self._axis(0).extent
+            if is_static(key) and (key < 0 or (is_static(extent) and key >= extent)):
+                raise BuildError(f"{self} has no index {key}; they count from 0.")
             return evolve(
                 self, pointer=self._step(self.pointer, self._axes[0], key), axes=self._axes[1:], tensor_map=None
             )
         origin, shape = spans(static_shape(self.shape), key)
         return self.narrow(0, origin[0], shape[0]).narrow(1, origin[1], shape[1])
 
+    def __iter__(self) -> NoReturn:
+        """Python would go on indexing for ever."""
+        raise BuildError(f"{self} is one tensor, not a list; index it, within `with k.for_(...)` if need be.")
+
     def clamped(self, axis: int) -> "GlobalTensor":
         """Loads past that edge repeat the last line, of which there must be one. That needs no predicates."""
-        if equals(self._axes[axis].stride, 1):
+        if equals(self._axis(axis).stride, 1):
             raise BuildError("Only an axis that is not contiguous can be clamped.")
         return self._with(axis, clamped={})
 

@@ -17,6 +17,11 @@ from ptxgen.tiles.partition import Partition, Table
 _Value = TypeVar("_Value")
 
 
+def declared_threads(k: Builder) -> int | None:
+    """Along x, if the kernel fixes its block."""
+    return k._emitter.unit.tuning.get("reqntid", (None,))[0]
+
+
 class Thread:
     """Offsets are worked out on the host for all `count` threads, and then as arithmetic on `index`.
 
@@ -27,8 +32,10 @@ class Thread:
     __slots__ = ("_known", "_place", "count", "index", "k")
 
     def __init__(self, k: Builder, count: int, index: Reg[u32] | None = None) -> None:
-        if not isinstance(k, Builder) or not (index is None or (isinstance(index, Reg) and index.type is u32)):
-            raise BuildError("get_slice takes the builder, and the thread's number as a u32 if that is not k.tid.x.")
+        if index is not None and index.type is not u32:
+            raise BuildError(f"A thread's number is a u32, not {index!r}.")
+        if index is None and (block := declared_threads(k)) and block < count:
+            raise BuildError(f"{count} threads share this tile, and a block has {block} along x; give block={count}.")
         self.k, self.count, self.index = k, count, k.tid.x if index is None else index.get()
         self._place = k._emitter.bookmark()
         self._known: dict[object, Any] = {}
