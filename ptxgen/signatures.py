@@ -40,7 +40,7 @@ def _kind(hint: Any) -> Kind:
     """A class may say in `_MADE_BY` where one comes from. Lists and tuples stand for each other."""
     origin, parts = get_origin(hint) or hint, get_args(hint)
     if origin is Annotated:
-        return parts[1]  # type: ignore[no-any-return]
+        return parts[1]
     if origin in _PLAIN:
         return _PLAIN[origin]
     if origin is Literal:

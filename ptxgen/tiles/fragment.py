@@ -227,7 +227,7 @@ class Fragment:
         return Fragment.of(self._thread, self.partition, results)
 
     def _combine(self, name: str, other: Operand, *, reflected: bool) -> "Fragment":
-        if not isinstance(other, Fragment | Reg | numbers.Real):
+        if not issubclass(type(other), Fragment | Reg | numbers.Real):
             raise BuildError(f"A fragment's operand is a number, a register or a fragment, not {other!r}; load a tile.")
         alike = isinstance(other, Fragment) and self.element == other.element
         if name == "mul" and alike and self.element.ptx in (f16, bf16):  # In pairs; sm_80 has no other way for bf16.

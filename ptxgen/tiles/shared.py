@@ -79,9 +79,9 @@ class SharedTile:
         if self.shape[0] % rows or self.shape[1] % columns:
             raise BuildError(f"{self} does not divide into tiles of {shape}.")
         for size, at in zip((rows, columns), index, strict=True):
-            if is_static(at) and not 0 <= at < tile.shape[0] // size:
-                raise BuildError(f"{self} has no tile of {shape} at {index}; an index counts tiles, from 0.")
             if at is not None:
+                if is_static(at) and not 0 <= at < tile.shape[0] // size:
+                    raise BuildError(f"{self} has no tile of {shape} at {index}; an index counts tiles, from 0.")
                 tile = tile[at * size : (at + 1) * size] if is_static(at) else tile._rows_at(size, at)
             tile = tile.T
         return tile

@@ -112,7 +112,7 @@ def test_no_wrong_argument_gets_through_as_one_of_pythons_errors(name):
     def use(t):
         function, *right = CALLS[name](t)
         function(*right)
-        others = [None, -1, 0, 5, 2.5, "text", (), (8,), [8, 8], (8.0, 8.0), (1, 2, 3), ("a", None), lambda: 0]
+        others = [None, -1, 0, 5, 2.5, "text", (), (8,), [8, 8], (8.0, 8.0), (1, 2, 3), ("text", None), lambda: 0]
         others += [bf16, MATRIX, STAGE, TILED, TILED.b, t.k, t.x, t.n, t.whole, [t.whole[0]], t.tile, t.sums]
         for position in range(len(right)):
             for other in others:
