@@ -26,6 +26,8 @@ class Model:
 
     @classmethod
     def find(cls, model: str | os.PathLike[str]) -> "Model":
+        if not isinstance(model, str | os.PathLike):
+            raise InputError(f"A model is a path or a hub name, not a {type(model).__name__}.")
         path = Path(model).expanduser()
         if not os.fspath(model) or not os.path.exists(path):
             path = _download(os.fspath(model))

@@ -1,7 +1,9 @@
 """From a conversation to a model's tokens, and from its tokens to text."""
 
 import json
+import numbers
 import os
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -18,6 +20,13 @@ def _complain(message: str) -> NoReturn:
     raise InputError(f"The model's chat template refuses this conversation: {message}")
 
 
+def _is_conversation(given: object) -> bool:
+    """A template takes what a message lacks as empty, and would drop its text without a word."""
+    if not isinstance(given, list | tuple) or not given:
+        return False
+    return all(isinstance(each, Mapping) and "role" in each and {"content", "tool_calls"} & {*each} for each in given)
+
+
 class Chat:
     """A model's tokeniser and chat template. `stop` holds the tokens that end an answer."""
 
@@ -27,6 +36,8 @@ class Chat:
             import tokenizers
         except ImportError as error:
             raise InputError(f"Text needs the package {error.name}; install ptxgen's `models` extra.") from None
+        if not (release := tokenizers.__version__).startswith("0."):
+            raise InputError(f'tokenizers {release} has another interface; run pip install "tokenizers<1".')
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
         files = {path.name: path for path in checkpoint._source.companions}
         if _TOKENIZER not in files:
@@ -70,6 +81,11 @@ class Chat:
         """
         if raw and not isinstance(prompt, str):
             raise InputError("A raw prompt is text, not messages.")
+        if not isinstance(prompt, str) and not _is_conversation(prompt):
+            raise InputError(
+                'A prompt is text, or a list of messages such as {"role": "user", "content": "Hello"}; '
+                f"not {reprlib.repr(prompt)}."
+            )
         text = (
             str(prompt)
             if raw
@@ -108,6 +124,8 @@ class Chat:
         from tokenizers.decoders import DecodeStream
 
         pieces = DecodeStream(skip_special_tokens=True)
-        for token in tokens:
+        for token in tokens if isinstance(tokens, Iterable) else [None]:
+            if not isinstance(token, numbers.Integral) or not 0 <= token < 2**32:
+                raise InputError(f"Give tokens one after another, each a whole number; not {reprlib.repr(tokens)}.")
             if token not in self.stop and (text := pieces.step(self._tokenizer, token)):
                 yield text

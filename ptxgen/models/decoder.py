@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -65,6 +66,8 @@ class Decoder:
             raise unknown("choice of weights", weights, ["bf16", "nvfp4"])
         if activations not in ("auto", "bf16"):
             raise unknown("choice of activations", activations, ["auto", "bf16"])
+        if not callable(progress):
+            raise InputError(f"progress is a function of the layers loaded and their number, not {progress!r}.")
         self.device = device = get_device(device)
         if device.target.sm < 80:
             raise TargetError(f'A model needs sm_80 or later, and this is {device}; device="sim" runs it on the CPU.')
@@ -109,6 +112,8 @@ class Decoder:
         At a temperature of 0 each is the likeliest. The last that it yields is not yet in the cache.
         """
         setups.check_sampling(*(sampling := Sampling(seed, temperature, top_k, top_p)))
+        if not isinstance(stop, Collection) or not all(isinstance(token, numbers.Integral) for token in stop):
+            raise InputError(f"stop is a list or a set of tokens as numbers, such as a Chat's stop; not {stop!r}.")
         return self._generate(self._checked(tokens), _whole("max_tokens", max_tokens, 0, 2**31), stop, sampling)
 
     def _generate(self, ids: NDArray[Any], count: int, stop: Collection[int], sampling: Sampling) -> Iterator[int]:
@@ -125,7 +130,9 @@ class Decoder:
                 return
 
     def _checked(self, tokens: Any) -> NDArray[Any]:
-        ids, vocabulary = np.asarray(tokens), self._sizes.vocabulary
+        ids, vocabulary = np.empty(0), self._sizes.vocabulary
+        with suppress(TypeError, ValueError):  # Ragged lists, and tensors that NumPy cannot read.
+            ids = np.asarray(tokens)
         if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < vocabulary:
             raise InputError(f"Give a list of one or more tokens, each a whole number from 0 to {vocabulary - 1}.")
         if self._length + len(ids) > self.context:

@@ -1,7 +1,10 @@
 import json
 import shutil
+import tomllib
 
 import pytest
+import tokenizers
+from packaging.requirements import Requirement
 from support.llms import reference
 from support.pages import blocks
 from support.paths import ROOT
@@ -9,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from ptxgen.checkpoints.container import Stored
 from ptxgen.errors import InputError
-from ptxgen.models import Chat
+from ptxgen.models import Chat, Decoder
 
 
 def test_the_chat_template_gives_transformers_tokens(qwen3):
@@ -24,6 +27,37 @@ def test_text_streams_in_whole_characters(qwen3):
     chat = Chat(qwen3)
     assert list(chat.stream([*chat.encode("a€<s>b", raw=True), *chat.stop])) == ["a", "€", "b"]
     assert chat.stop == {257}
+
+
+def test_the_extra_installs_no_tokenizers_that_chat_refuses(qwen3, monkeypatch):
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["models"]
+    (allowed,) = (each.specifier for each in map(Requirement, extra) if each.name == "tokenizers")
+    assert (tokenizers.__version__ in allowed, "1.0.0" in allowed) == (True, False)
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.0")
+    with pytest.raises(InputError, match='pip install "tokenizers<1"'):
+        Chat(qwen3)
+
+
+@pytest.mark.parametrize(
+    "prompt", [["hi"], {"role": "user", "content": "hi"}, [{"role": "user", "text": "hi"}], b"hi", [], None]
+)
+def test_what_is_no_conversation_is_not_encoded_as_an_empty_one(qwen3, prompt):
+    with pytest.raises(InputError, match="A prompt is text, or a list of messages"):
+        Chat(qwen3).encode(prompt)
+
+
+def test_wrong_arguments_from_python_are_named(qwen3):
+    chat, decoder = Chat(qwen3), Decoder(qwen3, device="sim", context=8)
+    for mistake, message in [
+        (lambda: Chat(None), "A model is a path or a hub name"),
+        (lambda: Decoder(chat, device="sim"), "A model is a path or a hub name"),
+        (lambda: Decoder(qwen3, progress=True), "progress is a function"),
+        *((lambda x=x: list(chat.stream(x)), "each a whole number") for x in ["hi", 5, [-1], [[70]]]),
+        *((lambda x=x: decoder.generate([1], stop=x), "tokens as numbers") for x in [5, None, "</s>", ["</s>"]]),
+        (lambda: decoder.feed([[1], [1, 2]]), "a list of one or more tokens"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            mistake()
 
 
 def test_files_with_a_bom_and_crlf_read_like_clean_ones(qwen3, tmp_path):
