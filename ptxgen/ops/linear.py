@@ -20,6 +20,7 @@ from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.ops.workspace import Workspace
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
+from ptxgen.runtime.foreign import is_array
 
 _KEPT_PLANS = 4096
 
@@ -79,6 +80,11 @@ def ffn(
     The middle result has x's 16-bit type, or bf16. With a `hidden_scheme` it is quantised, by the tensor scale
     `hidden_scale` if that is given.
     """
+    for name, weights in [("gate", gate), ("up", up), ("down", down)]:
+        if weights is None or hasattr(weights, "weight"):
+            raise _no_array(name, weights)
+    if hidden_scale is not None and hidden_scheme is None:
+        raise InputError("hidden_scale is that of a quantised middle result; give hidden_scheme too, or leave it out.")
     half = None if not isinstance(x, QuantizedTensor) or x._dtype != "f32" else "bf16"
     first = Epilogue(activation=activation, out_dtype=half, out_scheme=hidden_scheme, global_scale=hidden_scale, up=up)
     last = Epilogue(residual=residual, out_dtype=x._dtype if half and out_dtype is None else out_dtype)
@@ -108,10 +114,17 @@ class _Form(NamedTuple):
     shape: tuple[int, ...]
 
 
+def _no_array(name: str, value: object) -> InputError:
+    way_out = "; pass its .weight" if hasattr(value, "weight") else ""
+    return InputError(f"{name} must be an array or a quantised tensor, not a {type(value).__name__}{way_out}.")
+
+
 def _placed(value: Any, name: str, device: Device | str | None) -> tuple[Any, _Form, Device, OnDevice]:
     if type(value) is QuantizedTensor:
         value = value if device is None or value._device is device else value.to(device)
         return value, _Form(value._scheme, value.shape), value.device, value._home
+    if not hasattr(value, "shape") and not is_array(value):
+        raise _no_array(name, value)
     value, device, home = locate(value, device)
     shape, dtype = describe(value)
     return value, _Form(float_name(dtype, name), shape), device, home
@@ -129,7 +142,7 @@ class _Plan:
                 float_name(form.kind, name)
         if up and up.kind != w.kind:
             raise InputError("The gate and the up weights must be of one type, or in one scheme.")
-        if activation not in ACTIVATIONS:
+        if not isinstance(activation, str) or activation not in ACTIVATIONS:
             raise unknown("activation", activation, ACTIVATIONS)
         batches, rows = (math.prod(w.shape[:-2]), x.shape[-2]) if len(w.shape) > 2 else (1, math.prod(x.shape[:-1]))
         self.problem = Problem(rows, w.shape[-2], w.shape[-1], batches).checked()
@@ -164,9 +177,9 @@ def run_matmul(
     workspace: Workspace | None = None,
 ) -> Any:
     bias, activation, residual, alpha, out_dtype, out_scheme, global_scale, up = epilogue
-    x, x_form, device, home = _placed(x, "x", device)
+    x, x_form, device, x_home = _placed(x, "x", device)
     w, w_form, _, w_home = _placed(w, "w", device)
-    home, extras = w_home if w_home.is_torch and not home.is_torch else home, {}
+    home, extras = w_home if w_home.is_torch and not x_home.is_torch else x_home, {}
     if not (bias is residual is up is None):
         named = {"bias": bias, "residual": residual, "up": up}
         extras = {name: _placed(value, name, device) for name, value in named.items() if value is not None}
@@ -191,7 +204,7 @@ def run_matmul(
         given = plan.result.buffers(device, home, global_scale)
         if plan.product:
             arguments = {"alpha": alpha, **given}
-            operands = [("a", x, x_form, home), ("b", w, w_form, w_home)]
+            operands = [("a", x, x_form, x_home), ("b", w, w_form, w_home)]
             for name, (value, form, _, its_home) in extras.items():
                 if name == "up":
                     operands.append((name, value, form, its_home))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype, float_name
 from ptxgen.formats.names import FloatName
-from ptxgen.formats.schemes import Scheme
+from ptxgen.formats.schemes import SCHEMES, Scheme
 from ptxgen.kernels.gemm.arguments import OUT_NAMES
 from ptxgen.kernels.quantized_store import is_local
 from ptxgen.ops.buffers import has_padding, known_buffers
@@ -25,6 +25,8 @@ class Result(NamedTuple):
 
     @classmethod
     def of(cls, shape: tuple[int, ...], dtype: Any, scheme: Scheme | None, global_scale: Any) -> "Result":
+        if isinstance(dtype, str) and dtype in SCHEMES:
+            raise InputError(f"out_dtype is a float type; for a quantised result give out_scheme={dtype!r}.")
         name = float_name(dtype, "out_dtype")
         if scheme is None:
             if global_scale is not None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import cache
 
-from ptxgen.errors import NoGpuError, unknown
+from ptxgen.errors import InputError, NoGpuError, unknown
 from ptxgen.isa.targets import DEFAULT_TARGET, Target, get_target
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
@@ -40,6 +40,8 @@ def open_device(name: str | None, sim_target: Target) -> Device:
             return _gpu(int(gpu[1] or 0))
         except NoGpuError as error:
             raise NoGpuError(f'{error}\nThe device "sim" runs the same PTX on the CPU.') from None
+    if name == "cpu":
+        raise InputError("Unknown device 'cpu'. The one that runs PTX on the CPU is 'sim'.")
     raise unknown("device", name, ["cuda", "cuda:N", "sim", "sim:TARGET"])
 
 

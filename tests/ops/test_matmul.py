@@ -159,6 +159,15 @@ def test_the_middle_of_a_feed_forward_layer_can_be_quantised(sim):
         ops.ffn(x, gate, operand("mxfp4", 32, 32), down)
 
 
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [({"up": None}, "up must be an array"), ({"down": None}, "down must be"), ({"hidden_scale": 1.0}, "hidden_scheme")],
+)
+def test_a_feed_forward_layer_names_its_own_arguments(wrong, message):
+    with pytest.raises(InputError, match=message):
+        ops.ffn(**dict.fromkeys(["x", "gate", "up", "down"], operand("bf16", 8, 8)) | wrong)
+
+
 def test_operands_move_to_the_device_that_is_asked_for():
     qx, qw = operand("nvfp4", 3, 64, device="sim:sm_100a"), operand("nvfp4", 4, 64, device="sim:sm_103f")
     assert_is_product(ops.matmul(qx, qw, device="sim:sm_121a"), qx, qw)
@@ -217,6 +226,10 @@ def test_tuning_times_real_launches(gpu, monkeypatch):
         (("bf16", 1, 8), ("bf16", 4, 8), {"activation": "swish"}, "activation 'swish'"),
         (("bf16", 1, 8), ("bf16", 4, 8), {"bias": np.ones(5, "f4")}, r"bias must be \(4,\), not \(5,\)"),
         (("bf16", 1, 8), ("bf16", 4, 8), {"residual": np.ones((1, 4), "i4")}, "residual"),
+        (("bf16", 1, 8), ("bf16", 4, 8), {"activation": ["relu"]}, "Unknown activation"),
+        (("bf16", 1, 8), ("bf16", 4, 8), {"bias": True}, "bias must be an array or a quantised tensor, not a bool"),
+        (("bf16", 1, 8), ("bf16", 4, 8), {"out_dtype": "nvfp4"}, "give out_scheme='nvfp4'"),
+        (("bf16", 1, 8), ("bf16", 4, 8), {"device": "cpu"}, "on the CPU is 'sim'"),
         (("bf16", 1, 8), ("bf16", 4, 8), {"alpha": "2"}, "alpha is a number"),
         (("bf16", 1, 8), ("bf16", 4, 8), {"global_scale": 1.0}, "give out_scheme too"),
         (("bf16", 1, 8), ("bf16", 4, 8), {"out_scheme": "nvfp4"}, "a multiple of 16"),

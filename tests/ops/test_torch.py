@@ -112,3 +112,15 @@ def test_device_arrays_give_device_arrays(backend):
     for ours, theirs in [(ops.dequantize(q), ops.dequantize(reference)), (q.scales, reference.scales)]:
         assert ours.device is backend
         np.testing.assert_array_equal(ours.numpy(), theirs)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_rows_of_another_library_take_torchs_weights(on_device):
+    device, x, w = get_device("sim"), values(3, torch.float16), values(8, torch.float16)
+    rows = device.array(x.numpy()) if on_device else x.numpy()
+    assert torch.equal(ops.matmul(rows, w, device=device), ops.matmul(x, w, device=device))
+
+
+def test_a_layer_in_place_of_its_weight_is_named():
+    with pytest.raises(InputError, match=r"not a Linear; pass its \.weight"):
+        ops.matmul(values(3, torch.float16), torch.nn.Linear(64, 8))
