@@ -39,7 +39,7 @@ def inspect(
         ),
     ] = None,
     params: Params = None,
-    gpu: Annotated[str | None, typer.Option(help=f"Model a library kernel on one of {', '.join(CHIPS)}.")] = None,
+    gpu: Annotated[str | None, typer.Option(help=f"{', '.join(CHIPS)}. A library kernel is modelled.")] = None,
     shape: Annotated[str | None, typer.Option(metavar="M,N,K", help="The size of its work, for the model.")] = None,
     threads: Annotated[int | None, typer.Option(min=1, max=1024, help="Of a block, if the PTX does not say.")] = None,
     shared: Annotated[int | None, typer.Option(min=0, help="Dynamic shared bytes, which PTX does not give.")] = None,
@@ -47,16 +47,18 @@ def inspect(
 ) -> None:
     """Count registers, spills, shared memory, occupancy and the main loop's SASS; model the time on a named GPU."""
     chip = get_chip(gpu) if gpu else None
-    if (shape and not chip) or (
-        chip and (subject not in catalogue() or (target and get_target(target) != chip.target))
-    ):
+    has_model = subject in catalogue()
+    if chip and target and get_target(target) != chip.target:
+        raise InputError(f"{chip.name} is {chip.target}; give no other --target with --gpu.")
+    if shape and not (chip and has_model):
         raise InputError(
-            "The model takes a library kernel, --gpu and --shape, and no other --target than that GPU's.\n"
-            "For a GEMM of your own, model the library's at the same tile: -p tile_m=128 -p tile_n=128."
+            "The model takes a library kernel, --gpu and --shape."
+            + "\nFor a GEMM of your own, model the library's at the same tile: -p tile_m=128 -p tile_n=128."
+            * (not has_model)
         )
     chosen = get_target(target) if target else chip.target if chip else None
     program, model = program_of(subject, chosen, params), None
-    if chip:
+    if chip and has_model:
         program, model = _modelled(subject, program, chip, params, shape)
     kernels = {name: _counts(each) for name, each in take_census(program, chosen, threads, shared).items()}
     if model and "blocks" in model and "wave_fill" not in model:

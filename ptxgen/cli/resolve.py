@@ -29,7 +29,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 
 def sizes(option: str, text: str, most: int = 3) -> list[int]:
     if not re.fullmatch(rf"\s*\(?\d{{1,10}}(\s*[,x]\s*\d{{1,10}}){{0,{most - 1}}}\)?\s*", text, re.ASCII):
-        raise InputError(f"{option} takes up to {most} whole numbers, such as 5 or 5,2,2, not {text!r}.")
+        raise InputError(f"{option} takes up to {most} whole numbers, such as 5{',2' * (most - 1)}, not {text!r}.")
     return [int(number) for number in re.findall(r"\d+", text)]
 
 

@@ -116,9 +116,9 @@ def of_banks(layout: SharedLayout) -> Picture:
     run = _run(offsets // unit)
     firsts = (offsets[:, ::run] // unit * unit % BANKS_BYTES // 4).tolist()
     cells = [[Cell(f"b{n}" + f"-{n + unit // 4 - 1}" * (unit > 4), n // 4) for n in row] for row in firsts]
-    worst = max(
-        np.bincount(column).max() for top in range(0, len(firsts), 8) for column in np.transpose(firsts[top : top + 8])
-    )
+    units = offsets[:, ::run] // unit  # Rows that read the same one share an access.
+    columns = (column for top in range(0, len(units), 8) for column in units[top : top + 8].T)
+    worst = max(np.bincount(np.unique(column) * unit % BANKS_BYTES).max() for column in columns)
     verdict = "have no conflict" if worst == 1 else f"conflict {worst} ways"
     return Picture(f"The banks of {layout}", f"b: banks. Down a column, eight rows {verdict}.", cells, run)
 

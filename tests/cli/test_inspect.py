@@ -22,6 +22,17 @@ def test_a_gemm_is_counted_and_its_model_gives_the_bounds_that_arithmetic_does(c
     assert (model["traffic"]["memory"], model["traffic"]["l2"]) == (2 * operand + out, 32 * operand + out)
 
 
+def test_for_ptx_of_your_own_a_gpu_sets_the_target_and_there_is_no_model(cli):
+    assert cli("gen absmax -t sm_80 -o mine.ptx").code == 0
+    report = json.loads(cli("inspect mine.ptx --gpu rtx4090 --json").out)
+    assert (report["target"], report["model"]) == ("sm_89", None)
+    assert "model the library's at the same tile" in cli("inspect mine.ptx --gpu rtx4090 --shape 8,8").err
+
+
+def test_rows_that_read_one_address_do_not_conflict(cli):
+    assert "no conflict" in json.loads(cli("layout (8,8):(0,1) -e bf16 --json").out)["legend"]
+
+
 def test_a_time_is_labelled_as_a_model(cli):
     done = cli("inspect dequantize --gpu a100 --shape 256,512")
     assert "A model, not a measurement: 256x512 on the 108 SMs of a100" in done.out
@@ -95,6 +106,8 @@ def test_the_svg_holds_the_same_cells(cli, tmp_path):
         ("layout m16n8k16.bf16 -e bf16", "are for a tile"),
         ("layout m16n8k16.bf16 --shape 4096,4096,16", "at most 65536"),
         ("layout 9999x9999 -e bf16", "at most 65536"),
+        ("layout 8x8 -o a.png", "name it FILE.svg"),
+        ("layout 8x8x8", "such as 5,2, not"),
         ("layout (2,3,4)", "two modes"),
         ("layout '(2,3):(<script>,1)' -o a.svg", "SHAPE:STRIDE"),
         ("layout 8x8 -e '</svg>' -o a.svg", "</svg>"),
