@@ -11,8 +11,8 @@ from ptxgen.kernels.llm import setups
 from ptxgen.models.architecture import Architecture
 from ptxgen.models.weights import Layer, Matrix, Norm, Weights
 from ptxgen.ops.buffers import known_buffers
+from ptxgen.ops.dispatch import Epilogue, run_matmul
 from ptxgen.ops.homes import ON_DEVICE
-from ptxgen.ops.linear import Epilogue, run_matmul
 from ptxgen.ops.loading import loaded
 from ptxgen.ops.product import chip_of
 from ptxgen.ops.tensor import QuantizedTensor

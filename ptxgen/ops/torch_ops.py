@@ -9,8 +9,8 @@ from ptxgen.formats.dtypes import float_name
 from ptxgen.formats.schemes import Scheme, get_scheme
 from ptxgen.ops.buffers import buffers_of, value_shape
 from ptxgen.ops.cast import Options, run_dequantize, run_quantize
+from ptxgen.ops.dispatch import Epilogue, product_shape, run_matmul
 from ptxgen.ops.homes import IN_TORCH, locate
-from ptxgen.ops.linear import Epilogue, product_shape, run_matmul
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.runtime.device import Device
 

@@ -14,9 +14,9 @@ from ptxgen.tiles.elements import element_of
 from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.mma import TiledMma
 from ptxgen.tiles.partition import Partition
-from ptxgen.tiles.pipeline import WARPGROUP
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.thread import Thread
+from ptxgen.tiles.tma_pipeline import WARPGROUP
 
 ROWS = 64
 """Of a warpgroup."""

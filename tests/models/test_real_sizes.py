@@ -10,7 +10,7 @@ from ptxgen import Simulator, get_device
 from ptxgen.checkpoints import Checkpoint
 from ptxgen.errors import InputError
 from ptxgen.models import Chat, Decoder
-from ptxgen.ops import linear
+from ptxgen.ops import dispatch
 from ptxgen.runtime.sim_backend import SimBackend
 from ptxgen.toolchain.ptxas import assemble
 
@@ -86,10 +86,10 @@ def test_at_those_shapes_nothing_spills_and_32_tokens_or_one_read_each_weight_on
     monkeypatch.setattr(SimBackend, "_submit", lambda _, code, *rest: launched.append(code.program))
     model = Decoder(layer, weights=weights, device=Simulator(target))
     for count in (32, 1):
-        linear._PLANS.clear()
+        dispatch._PLANS.clear()
         launched.clear()
         model.feed([0] * count)
-        products = list(linear._PLANS.values())
+        products = list(dispatch._PLANS.values())
         assert all(plan.is_direct and plan.problem.m <= plan.product.chosen.plan.options.tile_m for plan in products)
         assert sum(program.manifest.entry.startswith(("gem", "ffn")) for program in launched) == len(products) == 5
         assert_no_spills(launched)

@@ -5,7 +5,7 @@ from support.products import ACTIVATIONS, DTYPES, assert_is_product, exact_value
 from ptxgen import Simulator, ops
 from ptxgen.errors import InputError
 from ptxgen.formats import SCHEMES
-from ptxgen.ops import linear, operands, product, tuning
+from ptxgen.ops import dispatch, operands, product, tuning
 from ptxgen.runtime.timing import Times
 
 TARGETS = "sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"
@@ -55,7 +55,7 @@ def test_unlike_operands_and_odd_depths_lose_nothing(device, a, b, depth):
 def test_with_many_rows_the_weights_are_widened_once(monkeypatch):
     monkeypatch.setattr(operands, "MANY_ROWS", 41)
     check(Simulator("sm_80", sanitize=True), "bf16", "nvfp4", (41, 80), (23, 80))
-    assert next(reversed(linear._PLANS.values())).product.function.name == "gemm_bf16"
+    assert next(reversed(dispatch._PLANS.values())).product.function.name == "gemm_bf16"
 
 
 def test_integer_sums_do_not_overflow():
@@ -177,7 +177,7 @@ def test_a_kept_tensor_map_serves_new_contents_and_keeps_no_memory(gpu):
     for seed in range(2):
         x, w = operand("bf16", 40, 64, seed=seed), operand("bf16", 8, 64, seed=seed)
         assert_is_product(ops.matmul(gpu.array(x), gpu.array(w), out_dtype="f32").numpy(), x, w)
-    maps = next(reversed(linear._PLANS.values())).product._maps
+    maps = next(reversed(dispatch._PLANS.values())).product._maps
     assert [each._owners for each in maps.values()] == [None] * len(maps) != []
 
 
@@ -187,13 +187,13 @@ def test_tuning_keeps_the_fastest_for_later_programs(gpu, monkeypatch, tmp_path)
         return Times(next(times), 0, 0)
 
     def forget():
-        linear._PLANS.clear()
+        dispatch._PLANS.clear()
         product.product_for.cache_clear()
 
     def chosen(**options):
         forget()
         assert_is_product(ops.matmul(x, w, out_dtype="f32", device=gpu, **options), x, w)
-        return next(iter(linear._PLANS.values())).product.chosen
+        return next(iter(dispatch._PLANS.values())).product.chosen
 
     x, w, times = operand("bf16", 3, 64), operand("bf16", 300, 64), iter([5, 4, 6])
     monkeypatch.setenv("PTXGEN_CACHE_DIR", str(tmp_path))

@@ -21,7 +21,8 @@ from ptxgen.kernels.gemm.plan import Plan, plan_for
 from ptxgen.kernels.gemm.schedule import Schedule, Work
 from ptxgen.kernels.gemm.warp_loop import warp_loop
 from ptxgen.kernels.gemm.warpgroup_loop import warpgroup_loop
-from ptxgen.tiles.pipeline import Feed, Pipeline, TmaPipeline
+from ptxgen.tiles.pipeline import Feed, Pipeline
+from ptxgen.tiles.tma_pipeline import TmaPipeline
 
 
 def gemm(k: Builder, plan: Plan, given: Mapping[str, Any]) -> None:

@@ -19,9 +19,10 @@ from ptxgen.layout.scales import ATOM_COLUMNS, band_order
 from ptxgen.tiles import wgmma
 from ptxgen.tiles.atoms import MmaAtom
 from ptxgen.tiles.mma import TiledMma
-from ptxgen.tiles.pipeline import WARPGROUP, Pipeline, TmaPipeline
+from ptxgen.tiles.pipeline import Pipeline
 from ptxgen.tiles.scales import BlockScales
 from ptxgen.tiles.shared_layout import SharedLayout
+from ptxgen.tiles.tma_pipeline import WARPGROUP, TmaPipeline
 
 _NEEDS = {
     "cp_async": "cp.async.commit_group",

@@ -8,7 +8,7 @@ from ptxgen.kernels.gemm.plan import Plan
 from ptxgen.kernels.gemm.runs import Totals
 from ptxgen.kernels.gemm.schedule import Work
 from ptxgen.tiles.fragment import Fragment
-from ptxgen.tiles.pipeline import TmaPipeline
+from ptxgen.tiles.tma_pipeline import TmaPipeline
 from ptxgen.tiles.wgmma import WarpgroupMma
 
 
