@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -7,6 +8,13 @@ from support.cli import cli  # noqa: F401
 import ptxgen
 from ptxgen.driver import library
 from ptxgen.runtime import cuda_kernels, select
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _settled_heap():
+    """Kernels that earlier modules loaded are millions of objects, which each collection would walk again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

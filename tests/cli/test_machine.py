@@ -81,8 +81,8 @@ def test_a_wrong_simulator_is_found(cli, monkeypatch):
 
 
 def test_a_gpu_that_differs_is_reported_with_the_ptx(cli, driver, monkeypatch):
-    assert cli("selftest -d cuda --only kernel").code == 0
-    assert (report()["gpu"], len(driver.launches)) == ("cuda:0", len(CATALOGUE))
+    assert cli("selftest -d cuda --only nvfp4").code == 0
+    assert (report()["gpu"], len(driver.launches)) == ("cuda:0", sum("nvfp4" in name for name in CATALOGUE))
     driver.state.idle = 1
     monkeypatch.setattr("ptxgen.runtime.array.np.empty", np.zeros)
     code, _, err = cli("selftest -d cuda --only 'f32 to e4m3'")

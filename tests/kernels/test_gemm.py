@@ -181,6 +181,15 @@ def test_hopper_multiplies_with_wgmma_that_ptxas_does_not_serialise(kernel):
     assert all(opcode.endswith("GMMA") for opcode in main_loop(disassemble(assembly.cubin)).mix if "MMA" in opcode)
 
 
+@pytest.mark.parametrize(("target", "rows"), [("sm_120a", 64), ("sm_90a", 128)])
+def test_the_producer_gives_up_all_the_registers_that_the_others_take(target, rows):
+    """A GPU would wait for ever for the rest."""
+    program = kernels.gemm_bf16.build(target, tile_m=rows, tile_n=64)
+    kept, taken = map(int, re.findall(r"setmaxnreg\S+ (\d+)", program.ptx))
+    threads, registers = program.manifest.block[0], assemble(program).usage["gemm_bf16"].registers
+    assert 128 * kept + (threads - 128) * taken <= threads * registers
+
+
 def test_the_manifest_gives_the_choices_that_were_made():
     assert kernels.gemm_int8.build("sm_80").manifest.params == asdict(
         planned("sm_80", "int8", "int8", out_dtype="bf16", align=8).options

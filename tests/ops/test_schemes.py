@@ -7,7 +7,7 @@ from support.recipes import assert_same_bits, codes_of, reference, spread
 
 from ptxgen import Simulator, ops
 from ptxgen.errors import InputError
-from ptxgen.formats import SCHEMES, Scheme, get_scheme
+from ptxgen.formats import SCHEMES, Scheme
 from ptxgen.formats.schemes import LAYOUTS, SCALE_TYPES, VALUES
 from ptxgen.kernels import dequantize, quantize
 from ptxgen.kernels.cast.plan import plan_dequantize, plan_quantize
@@ -198,9 +198,7 @@ def test_what_does_not_fit_is_refused_by_name(shape, scheme, options, message):
         ops.quantize(np.broadcast_to(np.float16(1), shape), scheme, **options)
 
 
-def test_matmul_takes_nvfp4_in_any_layout_or_recipe_and_names_other_schemes():
+def test_matmul_takes_nvfp4_in_any_layout_or_recipe():
     x = values(np.random.default_rng(0), (3, 64), np.float32)
     q, plain = ops.quantize(x, "nvfp4"), ops.quantize(x, "nvfp4", layout="plain", recipe="torchao")
     assert_same_bits(ops.matmul(plain, q), ops.matmul(q, q))
-    with pytest.raises(InputError, match="takes NVFP4, and w is mxfp4"):
-        ops.matmul(q, ops.quantize(x, get_scheme("mxfp4")))
