@@ -4,8 +4,10 @@ import math
 import numbers
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ptxgen.errors import InputError, unknown
-from ptxgen.formats.dtypes import float_name
+from ptxgen.formats.dtypes import as_dtype, float_name
 from ptxgen.formats.schemes import get_scheme
 from ptxgen.kernels.activations import ACTIVATIONS
 from ptxgen.kernels.gemm.arguments import operand_names
@@ -18,6 +20,7 @@ from ptxgen.ops.operands import Route, buffers_for, routes
 from ptxgen.ops.results import Result
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.ops.workspace import Workspace
+from ptxgen.runtime.array import Array
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.foreign import is_array
@@ -105,6 +108,30 @@ class _Plan:
 
 
 _PLANS: dict[object, _Plan] = {}
+_BARE: dict[object, tuple[_Plan, Device, OnDevice, np.dtype[Any]]] = {}
+"""The plans of products that have no epilogue and read their operands in place, by `_bare_key`."""
+
+
+def _bare_key(x: Any, w: Any, out_dtype: Any) -> object:
+    """None for operands that need a closer look."""
+    if type(w) is not QuantizedTensor or not (out_dtype is None or type(out_dtype) is str):
+        return None
+    if type(x) is QuantizedTensor:
+        return x._scheme, x.shape, x._dtype, x._device, x._home, w._scheme, w.shape, w._device, w._home, out_dtype
+    return (x._kind, x.shape, w._scheme, w.shape, w._device, w._home, out_dtype) if type(x) is Array else None
+
+
+def run_bare(x: Any, w: Any, out_dtype: Any) -> Any:
+    """`x @ w.T` at the least cost to the host; None unless `run_matmul` has had the like."""
+    if not (known := _BARE.get(_bare_key(x, w, out_dtype))):
+        return None
+    plan, device, home, dtype = known
+    assert plan.product
+    pointers = [out := home.empty(device, plan.result.shape, dtype), *getattr(x, "_buffers", (x,)), *w._buffers]
+    if plan.product.chosen.plan.options.split:
+        pointers += plan.product.room_in(Workspace(device, home)).values()
+    plan.product.launch_on(pointers, 1.0)
+    return home.give(out)
 
 
 def run_matmul(
@@ -116,6 +143,7 @@ def run_matmul(
     workspace: Workspace | None = None,
 ) -> Any:
     bias, activation, residual, alpha, out_dtype, out_scheme, global_scale, up = epilogue
+    asked = x, w
     x, x_form, device, x_home = _placed(x, "x", device)
     w, w_form, _, w_home = _placed(w, "w", device)
     home, extras = w_home if w_home.is_torch and not x_home.is_torch else x_home, {}
@@ -134,7 +162,12 @@ def run_matmul(
         result = Result.of(product_shape(x_form.shape, w_form.shape), dtype, scheme, global_scale)
         if len(_PLANS) >= _KEPT_PLANS:
             _PLANS.clear()
+            _BARE.clear()
         plan = _PLANS[key] = _Plan(device, x_form, w_form, forms, activation, result)
+    in_place = plan.is_direct and x is asked[0] and w is asked[1] and getattr(x, "device", None) is device
+    is_bare = in_place and plan.product and not (extras or scheme) and activation == "none"
+    if is_bare and (bare := _bare_key(x, w, epilogue.out_dtype)):
+        _BARE[bare] = plan, device, home, as_dtype(plan.result.dtype)
 
     def run() -> Any:
         given = plan.result.buffers(device, home, global_scale)

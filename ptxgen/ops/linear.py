@@ -5,7 +5,7 @@ from typing import Any
 from ptxgen.errors import InputError
 from ptxgen.formats.schemes import Scheme
 from ptxgen.kernels.activations import Activation
-from ptxgen.ops.dispatch import Epilogue, no_array, run_matmul
+from ptxgen.ops.dispatch import Epilogue, no_array, run_bare, run_matmul
 from ptxgen.ops.homes import IN_TORCH, is_traced
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.runtime.device import Device
@@ -31,6 +31,10 @@ def matmul(
     It runs on x's device, and sums in f32. The result has the dtype that x has or had, or is quantised to `out_scheme`
     with `global_scale` as for `quantize`. With `tune`, a GPU times the best kernels and keeps the fastest for good.
     """
+    is_bare = bias is residual is None and out_scheme is None and global_scale is None and device is None
+    is_bare = is_bare and activation == "none" and type(alpha) is float and alpha == 1 and not tune
+    if is_bare and not _is_traced(x) and (y := run_bare(x, w, out_dtype)) is not None:
+        return y
     return _matmul(x, w, Epilogue(bias, activation, residual, alpha, out_dtype, out_scheme, global_scale), tune, device)
 
 
@@ -64,8 +68,12 @@ def ffn(
     return _matmul(_matmul(x, gate, first, tune, device), down, last, tune, device)
 
 
+def _is_traced(x: Any) -> bool:
+    return (x._home is IN_TORCH and is_traced(x._buffers[0])) if type(x) is QuantizedTensor else is_traced(x)
+
+
 def _matmul(x: Any, w: Any, epilogue: Epilogue, tune: bool, device: Device | str | None) -> Any:
-    if (x._home is IN_TORCH and is_traced(x._buffers[0])) if type(x) is QuantizedTensor else is_traced(x):
+    if _is_traced(x):
         from ptxgen.ops import torch_ops
 
         return torch_ops.trace_matmul(x, w, epilogue, tune, device)

@@ -1,6 +1,6 @@
 """A GEMM that has been chosen for a device and a shape, ready to launch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -22,8 +22,9 @@ from ptxgen.runtime.device import Device
 from ptxgen.toolchain.chips import Chip, nearest_chip
 from ptxgen.toolchain.roofline import candidates
 
-_KEPT_MAPS = 4096
+_KEPT_MAPS = 1024
 _L2_PROMOTION = 128
+_Maps = dict[int | None, tensor_map.EncodedMap]
 
 
 def chip_of(device: Device) -> Chip:
@@ -40,36 +41,39 @@ def encode_map(device: Device, array: object, boxes: Boxes) -> tensor_map.Encode
 
 
 class Product:
-    """Its methods take the kernel's pointers, and `alpha`, by name; it adds the sizes and the tensor maps."""
+    """A launch gives the kernel's pointers and `alpha`, to which it adds the sizes and the tensor maps."""
 
     def __init__(self, device: Device, chosen: Launch) -> None:
         self.device, self.chosen, plan = device, chosen, chosen.plan
         self.function = loaded(device, gemm_for(plan), **asdict(plan.options))
-        self._boxes = list(chosen.maps.values())
         self._names = [argument.name for argument in arguments_of(plan) if argument.points_to]
         self._sizes = [chosen.scalars[each.name] for each in arguments_of(plan) if each.name in chosen.scalars]
         self._needs = (chosen.partials, chosen.counters) if plan.options.split else None
-        self._maps: dict[tuple[int, int], tensor_map.EncodedMap] = {}
+        self._maps = [(self._names.index(boxes.source), boxes, _Maps()) for boxes in chosen.maps.values()]
 
     def room_in(self, workspace: Workspace) -> dict[str, Any]:
         """The arguments for partial sums, if it has any."""
         return dict(zip(("partials", "counters"), workspace.holding(*self._needs), strict=True)) if self._needs else {}
 
     def launch(self, given: Mapping[str, Any]) -> None:
-        maps = [self._map(number, given[boxes.source]) for number, boxes in enumerate(self._boxes)]
-        pointers = [given[name] for name in self._names]
-        self.function.launch(*pointers, *self._sizes, given.get("alpha", 1.0), *maps, grid=self.chosen.grid)
+        self.launch_on([given[name] for name in self._names], given.get("alpha", 1.0))
 
-    def _map(self, number: int, array: Any) -> tensor_map.EncodedMap:
-        """On a GPU a map depends on the address alone. One that is kept lets go of the array, which is passed too."""
-        address = array._value if type(array) is Array else array.data_ptr() if foreign.is_torch(array) else None
-        if known := self._maps.get((number, address or 0)):
-            return known
-        made = encode_map(self.device, array, self._boxes[number])
+    def launch_on(self, pointers: Sequence[Any], alpha: float) -> None:
+        """With the pointers in the kernel's order. On a GPU a map depends on its array's address alone."""
+        maps = []
+        for position, boxes, known in self._maps:
+            array = pointers[position]
+            address = array._value if type(array) is Array else array.data_ptr() if foreign.is_torch(array) else None
+            maps.append(known.get(address) or self._encode(array, boxes, address, known))
+        self.function.launch(*pointers, *self._sizes, alpha, *maps, grid=self.chosen.grid)
+
+    def _encode(self, array: Any, boxes: Boxes, address: int | None, known: _Maps) -> tensor_map.EncodedMap:
+        """One that is kept lets go of the array, which a launch passes too."""
+        made = encode_map(self.device, array, boxes)
         if address and isinstance(self.device, Gpu):
-            if len(self._maps) >= _KEPT_MAPS:
-                self._maps.clear()
-            self._maps[number, address] = tensor_map.EncodedMap(self.device, bytes(made), None)
+            if len(known) >= _KEPT_MAPS:
+                known.clear()
+            known[address] = tensor_map.EncodedMap(self.device, bytes(made), None)
         return made
 
 

@@ -168,6 +168,20 @@ def test_a_feed_forward_layer_names_its_own_arguments(wrong, message):
         ops.ffn(**dict.fromkeys(["x", "gate", "up", "down"], operand("bf16", 8, 8)) | wrong)
 
 
+@pytest.mark.parametrize(("kind", "m", "depth"), [("nvfp4", 40, 64), ("bf16", 1, 4096)])
+def test_a_product_like_an_earlier_one_skips_its_planning_and_no_more(backend, monkeypatch, kind, m, depth):
+    def operands(seed):
+        x, w = (backend.array(operand("bf16", rows, depth, seed=seed)) for rows in (m, 16))
+        return x if kind == "bf16" else ops.quantize(x, kind), ops.quantize(w, "nvfp4")
+
+    ops.matmul(*operands(0), out_dtype="f32")
+    x, w = operands(1)
+    halved = ops.matmul(x, w, out_dtype="f32", alpha=0.5).numpy()
+    assert ops.matmul(x, w).dtype == DTYPES["bf16"]
+    monkeypatch.setattr(dispatch, "_placed", None)
+    np.testing.assert_array_equal(ops.matmul(x, w, out_dtype="f32").numpy(), 2 * halved)
+
+
 def test_operands_move_to_the_device_that_is_asked_for():
     qx, qw = operand("nvfp4", 3, 64, device="sim:sm_100a"), operand("nvfp4", 4, 64, device="sim:sm_103f")
     assert_is_product(ops.matmul(qx, qw, device="sim:sm_121a"), qx, qw)
@@ -178,7 +192,7 @@ def test_a_kept_tensor_map_serves_new_contents_and_keeps_no_memory(gpu):
         x, w = operand("bf16", 40, 64, seed=seed), operand("bf16", 8, 64, seed=seed)
         assert_is_product(ops.matmul(gpu.array(x), gpu.array(w), out_dtype="f32").numpy(), x, w)
     maps = next(reversed(dispatch._PLANS.values())).product._maps
-    assert [each._owners for each in maps.values()] == [None] * len(maps) != []
+    assert {each._owners for *_, known in maps for each in known.values()} == {None}
 
 
 def test_tuning_keeps_the_fastest_for_later_programs(gpu, monkeypatch, tmp_path):
