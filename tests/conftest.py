@@ -1,5 +1,6 @@
 import gc
 import shutil
+from collections import Counter
 
 import pytest
 import stand_in
@@ -8,6 +9,18 @@ from support.cli import cli  # noqa: F401
 import ptxgen
 from ptxgen.driver import library
 from ptxgen.runtime import cuda_kernels, select
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `sweep(n)`, all but each nth case become `full`. Each device counts apart."""
+    seen = Counter()
+    for item in items:
+        if (sweep := item.get_closest_marker("sweep")) and not item.get_closest_marker("full"):
+            key = item.function, item.callspec.params.get("device")
+            if seen[key] % sweep.args[0]:
+                item.add_marker("full")
+            seen[key] += 1
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -97,6 +97,7 @@ def writable(variant):
 
 @pytest.mark.parametrize("depth", ["plainest", pytest.param("each qualifier", marks=pytest.mark.full)])
 @pytest.mark.parametrize("opcode", sorted({re.split(r"\W", name)[0] for name in METHODS}))
+@pytest.mark.sweep(3)
 def test_a_call_writes_its_row_and_assembles(opcode, depth):
     by_target = {}
     for form in FORMS:

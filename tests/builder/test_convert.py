@@ -44,6 +44,7 @@ def check(device, target, source, to, rounding, count, lanes=None, *, also_assem
 
 @pytest.mark.parametrize("target", DISTINCT)
 @pytest.mark.parametrize(("source", "to", "rounding"), CONVERSIONS)
+@pytest.mark.sweep(4)
 def test_a_conversion_equals_nvidias_singly_in_pairs_and_in_words(source, to, rounding, target):
     for count in (1, 2, 8):
         check(ptxgen.Simulator(target), target, source, to, rounding, count)

@@ -32,6 +32,7 @@ def as_number(k, condition):
 
 @pytest.mark.parametrize("op", ARITHMETIC, ids=lambda op: op.__name__)
 @pytest.mark.parametrize("type_", INTEGERS, ids=str)
+@pytest.mark.sweep(3)
 def test_integer_arithmetic_is_pythons(device, type_, op):
     values, divisors = edges(type_), [v for v in edges(type_) if v]
     a, b = zip(*itertools.product(values, divisors), strict=True)

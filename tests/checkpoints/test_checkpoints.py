@@ -41,6 +41,7 @@ def llama(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scheme", CONVENTIONS)
+@pytest.mark.sweep(3)
 def test_transformers_reads_the_weights_that_we_do(llama, tmp_path, scheme):
     summary = checkpoints.quantize(llama, scheme, tmp_path / "out")
     theirs, ours, original = (
@@ -62,9 +63,8 @@ def test_transformers_reads_the_weights_that_we_do(llama, tmp_path, scheme):
     assert max(errors.values()) < (0.13 if "fp4" in scheme else 0.04)
 
 
-@pytest.mark.parametrize(
-    "scheme", ["nvfp4", *(pytest.param(name, marks=pytest.mark.full) for name in ("mxfp4", "fp8"))]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "fp8"])
 def test_a_real_model_still_answers(smollm2, tmp_path, scheme, monkeypatch):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

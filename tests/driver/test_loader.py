@@ -111,6 +111,7 @@ def everything(gpu, cubin):
 
 
 @pytest.mark.parametrize("ordinal", [0, 1], ids=["current context", "pushed context"])
+@pytest.mark.sweep(2)
 def test_a_fault_at_each_call_in_turn_is_named_and_leaks_nothing(driver, ordinal):
     state, program, failed = driver.state, add.build("sm_120a"), set()
     state.gpus, driver.sources[cubin := assemble(program).cubin] = 2, program

@@ -41,6 +41,7 @@ def zeros(count, dtype=np.int32):
     return np.zeros(count, dtype)
 
 
+@pytest.mark.sweep(4)
 def test_the_ptx_round_trips_and_passes_the_table(each_device):
     program = compiled(each_device.target)
     assert Program(print_module(program.module)[0]).module == program.module
@@ -135,6 +136,7 @@ def test_softmax(run, rng):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("float_math", np.float32), ("double_math", np.float64)])
+@pytest.mark.sweep(3)
 def test_the_maths_library(run, rng, name, dtype):
     x = (rng.normal(size=64) * 10.0 ** rng.integers(-3, 12, 64)).astype(dtype).astype("f8")
     columns = [np.sin(x), np.tan(x), np.log1p(abs(x)), list(map(math.erf, x)), abs(x) ** float(dtype(0.3))]
@@ -272,6 +274,7 @@ def test_malloc_printf_and_assert(capsys):
 
 
 @pytest.mark.parametrize("options", ["-G", "-lineinfo -use_fast_math"])
+@pytest.mark.sweep(2)
 def test_debug_builds_run_too(options, rng):
     program, sim = compiled("sm_90", *options.split()), Simulator("sm_90", sanitize=True)
     assert ".loc" in program.ptx

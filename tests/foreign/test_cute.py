@@ -143,6 +143,7 @@ def thinned(rng, a, name, in_bytes):
 
 
 @pytest.mark.parametrize("atom", PRODUCTS, ids=lambda atom: atom.call)
+@pytest.mark.sweep(3)
 def test_a_product_is_numpys(atom, rng):
     (m, n, k), (c_type, a_type, b_type) = atom.shape, atom.types
     copies, in_bytes = (4,) * ("SM70" in atom.call), k >> atom.sparse == 32

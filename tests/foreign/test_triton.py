@@ -77,6 +77,7 @@ def test_scan(run, rng):
     assert_array_equal(run(kernels.scan, Empty(x.shape, "s32"), x, rows=16, columns=64), expected)
 
 
+@pytest.mark.sweep(3)
 def test_sort(run, rng):
     x = rng.normal(size=256).astype("f4")
     assert_array_equal(run(kernels.sort, Empty(256, "f32"), x, n=256), np.sort(x))
@@ -132,6 +133,7 @@ TYPES = {
 
 @pytest.mark.parametrize("along_k", [3, *(pytest.param(bits, marks=pytest.mark.full) for bits in range(3))])
 @pytest.mark.parametrize("name", TYPES)
+@pytest.mark.sweep(3)
 def test_matmul_in_every_type(each_device, run, rng, name, along_k):
     if name == "fp8" and each_device.target.sm < 89:
         pytest.skip("Triton has no e4m3 before sm_89")
@@ -140,6 +142,7 @@ def test_matmul_in_every_type(each_device, run, rng, name, along_k):
 
 @pytest.mark.parametrize("along_k", [0, 3])
 @pytest.mark.parametrize(("m", "n", "k"), [(64, 8, 16), (64, 16, 16), (128, 32, 32), (128, 128, 64), (64, 64, 128)])
+@pytest.mark.sweep(3)
 def test_matmul_in_every_swizzle_of_wgmma(each_device, run, rng, m, n, k, along_k):
     if each_device.target.sm != 90:
         pytest.skip("wgmma needs sm_90a")
@@ -175,6 +178,7 @@ def test_nvfp4_matmul(fp4_device, rng):
 
 
 @pytest.mark.parametrize(("k", "specialise"), [(16, False), (32, False), (64, False), (64, True)])
+@pytest.mark.sweep(3)
 def test_descriptor_matmul(each_device, run, rng, k, specialise):
     if each_device.target.sm < 90 and (k, specialise) != (32, False):
         pytest.skip("without TMA these differ only in their tiles")

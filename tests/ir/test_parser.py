@@ -65,6 +65,7 @@ def test_other_compilers_ptx_round_trips_and_raises_no_false_alarm():
     "expression",
     ["1 + 2 * 3", "(1 << 4) | 3", "-7 / 2", "~0xF0 & 0xFF", "3 > 2 ? 10 : 20", "!0 + WARP_SZ", "17 % 5 ^ 1", "1 - -1"],
 )
+@pytest.mark.sweep(3)
 def test_a_constant_expression_has_the_value_that_ptxas_gives_it(expression):
     program = Program(module(f"st.global.u32 [%out + 4 * 2], {expression};"))
     assert f"{expression};" not in reprinted(program).ptx

@@ -57,6 +57,7 @@ def test_table_and_ptxas_agree_on_where_each_spelling_exists(target, whole):
 
 @pytest.mark.parametrize("whole", WHOLE)
 @pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.sweep(3)
 def test_table_and_ptxas_agree_on_the_lowest_version(target, whole):
     """Each line is tried at its floor and at the version before."""
     versions = [version for version in VERSIONS if version >= target.ptx]

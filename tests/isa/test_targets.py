@@ -37,6 +37,7 @@ def test_the_static_shared_limit_is_that_of_ptxas(target):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.sweep(3)
 def test_ptx_runs_where_ptxas_assembles_it(target):
     assert [gpu for gpu in TARGETS if target.runs_on(gpu)] == [gpu for gpu in TARGETS if accepted(target, "9.5", gpu)]
 

@@ -76,6 +76,7 @@ OTHERS += ["e4m3,granularity=128,layout=tma", "mxfp4,layout=tma,packed_scales=tr
     [*bench_casts.CASES, *(bench_casts.Case(f"{x} {text}", text, x) for text in OTHERS for x in ("bf16", None))],
     ids=lambda case: case.title,
 )
+@pytest.mark.sweep(5)
 def test_a_cast_reads_once_in_16_bytes_and_uses_its_sectors(case):
     traffic = bench_casts.traffic(case)
     assert (traffic.reads, traffic.load_bytes) == (1, 16)
@@ -92,6 +93,7 @@ def test_a_cast_reads_once_in_16_bytes_and_uses_its_sectors(case):
         for target in bench_casts.TARGETS
     ],
 )
+@pytest.mark.sweep(4)
 def test_a_cast_takes_fewer_instructions_than_tritons_and_spills_nothing(case, target):
     ours, theirs = bench_casts.ours(case, target), bench_casts.theirs(case, target)
     assert ours.spills == 0
@@ -99,5 +101,6 @@ def test_a_cast_takes_fewer_instructions_than_tritons_and_spills_nothing(case, t
 
 
 @pytest.mark.parametrize("case", bench_casts.CASES, ids=lambda case: case.title)
+@pytest.mark.sweep(3)
 def test_tritons_cast_is_the_same_cast(case):
     assert bench_casts.agree(case)

@@ -122,6 +122,7 @@ def random_cases(seed, target, a, b):
 
 
 @pytest.mark.parametrize(("target", "a", "b"), OTHERS)
+@pytest.mark.sweep(3)
 def test_the_other_operands_are_right_on_a_random_tile_and_shape(on, target, a, b):
     check(on(target), *next(case for case in random_cases(0, target, a, b) if case[0].options.tile_m <= 32))
 
@@ -134,6 +135,7 @@ def test_every_pair_of_operands_is_right_on_random_tiles_shapes_and_schedules(on
 
 
 @pytest.mark.parametrize(("target", "a", "b"), [*USUAL, *(pytest.param(*x, marks=pytest.mark.full) for x in OTHERS)])
+@pytest.mark.sweep(2)
 def test_there_is_no_bank_conflict_and_every_sector_is_used(target, a, b):
     device, plan = Simulator(target, profile=True), planned(target, a, b, align=8, out_dtype="bf16")
     lines = check(device, plan, plan.options.tile_m, plan.options.tile_n, max(256, plan.trip_k)).values()

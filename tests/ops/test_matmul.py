@@ -18,6 +18,7 @@ def check(device, a, b, x_shape, w_shape):
 
 
 @pytest.mark.parametrize(("kind", "target"), [(kind, TARGETS[i % 5]) for i, kind in enumerate(KINDS)])
+@pytest.mark.sweep(2)
 def test_every_preset_matches_a_float64_product(kind, target):
     check(Simulator(target, sanitize=True), kind, kind, (9, 160), (70, 160))
 

@@ -81,6 +81,7 @@ def assert_equals_torchaos_mx(x, name, recipe, device):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("recipe", ["floor", "up"])
 @pytest.mark.parametrize("name", MX)
+@pytest.mark.sweep(3)
 def test_hard_rows_equal_torchaos_mx(name, recipe, dtype):
     for target in TARGETS:
         assert_equals_torchaos_mx(hard_rows(dtype), name, recipe, Simulator(target))
@@ -88,6 +89,7 @@ def test_hard_rows_equal_torchaos_mx(name, recipe, dtype):
 
 @pytest.mark.parametrize("recipe", ["floor", "up"])
 @pytest.mark.parametrize("name", MX)
+@pytest.mark.sweep(3)
 def test_real_weights_equal_torchaos_mx(device, weights, name, recipe):
     assert_equals_torchaos_mx(weights, name, recipe, device)
 
@@ -140,6 +142,7 @@ def assert_equals_compressed_tensors(x, name, device):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.sweep(4)
 def test_hard_rows_and_real_weights_equal_compressed_tensors(device, weights, name, dtype):
     # It has no MX scale for a group that is not finite, nor an fp4 code for NaN.
     assert_equals_compressed_tensors(hard_rows(dtype, finite="fp4" in name or "mx" in name), name, device)

@@ -54,6 +54,7 @@ def check(device, scheme, x, out_dtype=np.float32):
 
 @pytest.mark.parametrize("name", SCHEMES)
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sweep(4)
 def test_each_preset_follows_its_recipe(device, name, dtype):
     check(device, name, values(np.random.default_rng(0), (130, 160), dtype), dtype)
 
@@ -76,6 +77,7 @@ def random_case(random):
 
 
 @pytest.mark.parametrize("seed", [*range(60), *(pytest.param(n, marks=pytest.mark.full) for n in range(60, 400))])
+@pytest.mark.sweep(5)
 def test_a_random_scheme_on_a_random_shape_follows_its_recipe_and_assembles(seed):
     sim, scheme, x, out_dtype = random_case(np.random.default_rng(seed))
     q = check(sim, scheme, x, out_dtype)
@@ -102,6 +104,7 @@ def test_a_whole_row_of_any_length_has_one_scale(device, columns):
 
 
 @pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.sweep(3)
 def test_flat_batched_and_strided_inputs_read_like_plain_matrices(sim, name):
     x = values(np.random.default_rng(0), (256, 64), np.float32)
     plain = check(sim, name, x)
@@ -121,6 +124,7 @@ def test_empty_inputs_keep_their_shape(name, shape):
     "source", ["nvfp4", "mxfp6", "fp8_block", "fp8", "int4", "e4m3,granularity=3x5", "mxfp4,layout=tma"]
 )
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp8", "fp8_token", "fp8", "q4f,granularity=column,axis=-2"])
+@pytest.mark.sweep(5)
 def test_a_quantised_input_gives_what_its_values_would(sim, source, scheme):
     q = ops.quantize(values(np.random.default_rng(0), (136, 96), np.float32), source, device=sim)
     direct, by_values = ops.quantize(q, scheme), ops.quantize(ops.dequantize(q), scheme)
@@ -163,6 +167,7 @@ def test_a_calibrated_magnitude_stands_for_the_tensors(device):
 
 @pytest.mark.parametrize("name", [name for name in SCHEMES if name != "fp8"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.sweep(3)
 def test_a_value_that_is_not_finite_spares_the_other_groups(device, name, value):
     clean = values(np.random.default_rng(0), (129, 64), ml_dtypes.bfloat16)
     clean[128, 3] = 0
