@@ -123,9 +123,18 @@ class Plan:
         return max(steps, self.run, *(kind.inner_group * ATOM_COLUMNS for kind in (self.a, self.b)))
 
     @property
+    def widens_fp8(self) -> bool:
+        """From Hopper up to the sm_120 family, ptxas makes conversions and f16 MMAs of an fp8 `mma.sync`.
+
+        It then needs a smaller tile, and all of a thread's registers, not to spill.
+        """
+        is_fp8 = self.atom.elements["a"].name in _FP8 and self.options.pipeline != "wgmma"
+        return is_fp8 and 90 <= self.target.family < 120
+
+    @property
     def most_sums(self) -> int:
         """Of one product, in a thread's registers."""
-        return 128 >> bool(self.run or self.a.bits != self.b.bits) >> self.options.gated
+        return 128 >> bool(self.run or self.a.bits != self.b.bits) >> self.options.gated >> self.widens_fp8
 
     @cached_property
     def warps(self) -> tuple[int, int]:
@@ -233,7 +242,11 @@ def plan_for(target: Target, options: Options) -> Plan:
     alike, few = plan.a.bits == plan.b.bits, plan.options.tile_m <= FEW_ROWS
     takes_wgmma = alike and not plan.atom.groups and plan.run in (0, LONGEST_RUN) and not few
     if options.pipeline == "auto":
-        usable = {"wgmma": takes_wgmma and plan.options.tile_m <= 128, "tma": alike and not few, "cp_async": True}
+        usable = {
+            "wgmma": takes_wgmma and plan.options.tile_m <= 128,
+            "tma": alike and not (few or plan.widens_fp8),
+            "cp_async": True,
+        }
         plan = choose(pipeline=next(name for name, ok in usable.items() if ok and has(target, _NEEDS[name])))
     elif not {"cp_async": True, "tma": alike, "wgmma": takes_wgmma}[options.pipeline]:
         raise InputError(
