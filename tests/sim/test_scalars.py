@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.native import gxx
 from support.probes import FORMS, sample
-from support.running import apply
+from support.running import apply, run
 
 from ptxgen import Program, Simulator, bf16, f16, f32, f64, s32, s64, u64
 from ptxgen.formats.dtypes import as_dtype
@@ -131,6 +131,10 @@ NOT_FOLDED = re.compile(
 )
 
 
+def test_no_word_has_two_billion_set_bits(sim):
+    assert run(sim, "fns.b32 %r1, -1, 5, -2147483648; st.global.u32 [%out], %r1;", threads=1) == [0xFFFFFFFF]
+
+
 def constant_statements(rng, per_variant):
     """Each instruction on registers of whole words, on constants, with its result in the low bits of %d."""
     for variant in (variant for form in FORMS for variant in sample(form)):
@@ -164,8 +168,11 @@ def entry(name, statements):
 
 
 def unspecified(text, *words):
-    """The bits of a NaN are not specified. And ptxas 13.5 folds one sum, a tie, otherwise than IEEE 754 says."""
-    if re.search(r"65535; cvt.f64.f16|1338206980; mov.b32 %b32_1, 3472883713; add", text):
+    """The bits of a NaN are not specified. And ptxas 13.5 folds one sum, a tie, otherwise than IEEE 754 says.
+
+    It also finds bit 0 for an offset of -2^31 in `fns`, even where no bit is set.
+    """
+    if re.search(r"65535; cvt.f64.f16|1338206980; mov.b32 %b32_1, 3472883713; add|2147483648; fns", text):
         return True
     dtype = np.float16 if "cvt.u32.u16" in text else np.float32
     return re.search(r"\.b?f\d", text) and all(np.isnan(np.array([word], "u4").view(dtype)[0]) for word in words)

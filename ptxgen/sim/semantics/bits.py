@@ -75,7 +75,7 @@ def _nth_set(mask: Array, base: Array, offset: Array) -> Any:
     steps: Array = base.astype(np.int64)[:, None] + np.where(offset < 0, -1, 1)[:, None] * np.arange(32)
     inside = (steps >= 0) & (steps < 32) & ((offset != 0)[:, None] | (np.arange(32) == 0))
     hits = inside & ((mask[:, None] >> (steps & 31)) & 1 == 1)
-    found = hits & (hits.cumsum(axis=1) == np.maximum(np.abs(offset), 1)[:, None])
+    found = hits & (hits.cumsum(axis=1) == np.maximum(np.abs(offset.astype(np.int64)), 1)[:, None])
     return np.where(found.any(axis=1), (steps * found).sum(axis=1), -1).astype(np.uint32)
 
 
