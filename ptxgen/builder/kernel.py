@@ -21,7 +21,7 @@ from ptxgen.ir import nodes
 from ptxgen.ir.printer import print_module
 from ptxgen.ir.program import TENSOR_MAP, Argument, Manifest, ParamValue, Program
 from ptxgen.isa.needs import HOPPER
-from ptxgen.isa.table import lookup
+from ptxgen.isa.table import require_on
 from ptxgen.isa.targets import Target, get_target, parse_version
 from ptxgen.isa.types import TYPES, b8, plain, pred, u64
 
@@ -103,7 +103,7 @@ class Kernel:
 
     def _variant(self, target: Target, params: dict[str, ParamValue]) -> Variant:
         if self._requires:
-            lookup(self._requires)[0].needs.require(self._requires, target)
+            require_on(self._requires, target)
         return Variant(params, self._signature[0], self._bounds, partial(self._function, **params))
 
     def _exists_on(self, target: Target) -> bool:

@@ -1,6 +1,6 @@
 """The features that set targets apart."""
 
-from ptxgen.isa.table import lookup
+from ptxgen.isa.table import exists_on
 from ptxgen.isa.targets import Target
 
 _MMA = "mma.sync.aligned"
@@ -35,4 +35,4 @@ FEATURES = {
 
 
 def features_of(target: Target) -> list[str]:
-    return [name for name, spelling in FEATURES.items() if lookup(spelling)[0].needs.met_by(target)]
+    return [name for name, spelling in FEATURES.items() if exists_on(spelling, target)]

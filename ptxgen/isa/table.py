@@ -7,6 +7,7 @@ from ptxgen.errors import SpellingError, UnsupportedError, nearest
 from ptxgen.isa.forms import Family, Form, Variant, role
 from ptxgen.isa.rows import FAMILIES
 from ptxgen.isa.rows.uncovered import is_uncovered
+from ptxgen.isa.targets import Target
 
 _LONGEST_NAME = 6
 _MOST_QUALIFIERS = 24
@@ -91,3 +92,11 @@ def _repair(form: Form, words: list[str]) -> tuple[float, list[str]]:
     cost += sum(not word and not group.optional for word, group in zip(chosen, form.groups, strict=True))
     filled = (word or group.choices[0] for word, group in zip(chosen, form.groups, strict=True))
     return cost, list(filter(None, filled))
+
+
+def exists_on(spelling: str, target: Target) -> bool:
+    return lookup(spelling)[0].needs.met_by(target)
+
+
+def require_on(spelling: str, target: Target) -> None:
+    lookup(spelling)[0].needs.require(spelling, target)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ptxgen import ops
 from ptxgen.formats.schemes import get_scheme
-from ptxgen.kernels.gemm.plan import has
+from ptxgen.isa.table import exists_on
 from ptxgen.kernels.llm import setups
 from ptxgen.models.architecture import Architecture
 from ptxgen.models.weights import Layer, Matrix, Norm, Weights
@@ -45,7 +45,7 @@ class Forward:
         self, architecture: Architecture, weights: Weights, context: int, device: Device, *, narrow_prefill: bool
     ) -> None:
         self._sizes, self._weights, self._context, self._device = architecture, weights, context, device
-        self._narrows = narrow_prefill and has(device.target, MmaAtom("m16n8k64.e2m1.4X.ue4m3").spelling)
+        self._narrows = narrow_prefill and exists_on(MmaAtom("m16n8k64.e2m1.4X.ue4m3").spelling, device.target)
         self._caches = [[device.empty(cache_shape(architecture, context), _BF16) for _ in "kv"] for _ in weights.layers]
         self._frequencies = device.array(np.array(architecture.frequencies, np.float32))
         self._heads = architecture.heads, architecture.kv_heads, architecture.head, context

@@ -9,11 +9,12 @@ import numpy as np
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype
 from ptxgen.formats.schemes import Scheme, get_scheme
+from ptxgen.isa.table import exists_on
 from ptxgen.isa.targets import Target
 from ptxgen.kernels.gemm.kinds import HALVES, kind_of
 from ptxgen.kernels.gemm.launch import Problem
 from ptxgen.kernels.gemm.padding import pad_rows
-from ptxgen.kernels.gemm.plan import has, native_atom
+from ptxgen.kernels.gemm.plan import native_atom
 from ptxgen.layout.scales import ATOM_ROWS
 from ptxgen.ops.cast import restore
 from ptxgen.ops.homes import OnDevice
@@ -73,7 +74,11 @@ def routes(x: str, w: str, target: Target, problem: Problem) -> tuple[Route, Rou
         inner = [_interleaved(get_scheme(text), rows, problem) for text, rows in sides]
         left, right = (found or _plain(get_scheme(text)) for found, text in zip(inner, (x, w), strict=True))
         atom = native_atom(kind_of(left), kind_of(right), target)
-        if atom and has(target, MmaAtom(atom).spelling) and not (".s8" in atom and problem.depth >= _LONGEST_INT8):
+        if (
+            atom
+            and exists_on(MmaAtom(atom).spelling, target)
+            and not (".s8" in atom and problem.depth >= _LONGEST_INT8)
+        ):
             return Route(left), Route(right)
     half = next(iter(halves), "bf16")
     first, second = (

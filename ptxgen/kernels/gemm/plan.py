@@ -8,7 +8,7 @@ from attrs import evolve, frozen
 from ptxgen.errors import InputError, TargetError
 from ptxgen.formats.names import FLOAT_NAMES
 from ptxgen.formats.schemes import Scheme
-from ptxgen.isa.table import lookup
+from ptxgen.isa.table import exists_on, require_on
 from ptxgen.isa.targets import WARP_SIZE, Target
 from ptxgen.kernels.gemm.kinds import LONGEST_RUN, Kind, kind_of, named_scheme
 from ptxgen.kernels.gemm.options import Options
@@ -35,10 +35,6 @@ FEW_ROWS = 32
 """A tile of up to this many rows of A is bound by reading B."""
 
 
-def has(target: Target, spelling: str) -> bool:
-    return lookup(spelling)[0].needs.met_by(target)
-
-
 def native_atom(a: Kind, b: Kind, target: Target) -> str | None:
     """The MMA that takes both operands as they are stored, whether or not the target has it."""
     names = a.element.name, b.element.name
@@ -57,7 +53,7 @@ def native_atom(a: Kind, b: Kind, target: Target) -> str | None:
         return None
     if set(names) <= _FP8:
         scaled = "m16n8k32.{}.{}.mxf8f6f4".format(*names)  # With unit scales, it is reported to run twice as fast.
-        return scaled if has(target, MmaAtom(scaled).spelling) else "m16n8k32.{}.{}".format(*names)
+        return scaled if exists_on(MmaAtom(scaled).spelling, target) else "m16n8k32.{}.{}".format(*names)
     return "m16n8k32.s8" if names == ("s8", "s8") else None
 
 
@@ -238,7 +234,7 @@ def plan_for(target: Target, options: Options) -> Plan:
         return Plan(target, evolve(plan.options, **changes))  # type: ignore[arg-type]
 
     for spelling in (plan.atom.spelling, _NEEDS.get(options.pipeline, _NEEDS["cp_async"])):
-        lookup(spelling)[0].needs.require(spelling, target)
+        require_on(spelling, target)
     alike, few = plan.a.bits == plan.b.bits, plan.options.tile_m <= FEW_ROWS
     takes_wgmma = alike and not plan.atom.groups and plan.run in (0, LONGEST_RUN) and not few
     if options.pipeline == "auto":
@@ -247,7 +243,7 @@ def plan_for(target: Target, options: Options) -> Plan:
             "tma": alike and not (few or plan.widens_fp8),
             "cp_async": True,
         }
-        plan = choose(pipeline=next(name for name, ok in usable.items() if ok and has(target, _NEEDS[name])))
+        plan = choose(pipeline=next(name for name, ok in usable.items() if ok and exists_on(_NEEDS[name], target)))
     elif not {"cp_async": True, "tma": alike, "wgmma": takes_wgmma}[options.pipeline]:
         raise InputError(
             f'{options.pipeline} cannot feed this tile of {plan.a.text} by {plan.b.text}; use pipeline="auto".'
