@@ -14,7 +14,7 @@ from ptxgen.kernels.gemm.arguments import operand_names
 from ptxgen.kernels.gemm.kinds import kind_of
 from ptxgen.kernels.gemm.launch import Problem
 from ptxgen.kernels.gemm.options import Options
-from ptxgen.ops import product
+from ptxgen.ops import cast, product
 from ptxgen.ops.homes import OnDevice, describe, locate, on_stream_of
 from ptxgen.ops.operands import Route, buffers_for, routes
 from ptxgen.ops.results import Result
@@ -170,7 +170,7 @@ def run_matmul(
         _BARE[bare] = plan, device, home, as_dtype(plan.result.dtype)
 
     def run() -> Any:
-        given = plan.result.buffers(device, home, global_scale)
+        given = plan.result.buffers(device, home, scaling := cast.Options(global_scale))
         if plan.product:
             arguments = {"alpha": alpha, **given}
             operands = [("a", x, x_form, x_home), ("b", w, w_form, w_home)]
@@ -187,7 +187,7 @@ def run_matmul(
             if tune and not plan.is_tuned and isinstance(device, Gpu):
                 plan.product, plan.is_tuned = product.tune(device, plan.options, plan.problem, arguments, home), True
             plan.product.launch(arguments | plan.product.room_in(workspace or Workspace(device, home)))
-        return plan.result.finish(given, device, home, global_scale)
+        return plan.result.finish(given, device, home, scaling)
 
     if type(x) is QuantizedTensor:
         return run()

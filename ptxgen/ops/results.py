@@ -38,11 +38,11 @@ class Result(NamedTuple):
             shape, name, scheme, scheme.text if at_once and shape[-1] % (scheme.granularity[1] or 1) == 0 else "f32"
         )
 
-    def buffers(self, device: Device, home: OnDevice, global_scale: Any) -> dict[str, Any]:
+    def buffers(self, device: Device, home: OnDevice, options: Options) -> dict[str, Any]:
         """By the names of the kernel's arguments."""
         if self.scheme is None:
             return {"out": home.empty(device, self.shape, as_dtype(self.stored))}
-        bits = checked(self.scheme, Options(global_scale)).global_scale
+        bits = checked(self.scheme, options).global_scale
         if self.stored == "f32":
             return {"out": home.empty(device, self.shape, as_dtype("f32"))}
         made = [home.empty(device, sizes, as_dtype(dtype)) for sizes, dtype in known_buffers(self.scheme, self.shape)]
@@ -52,12 +52,12 @@ class Result(NamedTuple):
             device._fill(made[2], bits, 4)
         return dict(zip(OUT_NAMES, made, strict=False))
 
-    def finish(self, buffers: dict[str, Any], device: Device, home: OnDevice, global_scale: Any) -> Any:
+    def finish(self, buffers: dict[str, Any], device: Device, home: OnDevice, options: Options) -> Any:
         """What the caller gets, once the kernel has been launched."""
         if self.scheme is None:
             return home.give(buffers["out"])
         parts = tuple(buffers.values())
         if self.stored == "f32":
-            parts = run_quantize(buffers["out"], self.scheme, Options(global_scale), device)._buffers
+            parts = run_quantize(buffers["out"], self.scheme, options, device)._buffers
         home.settle(device)
         return QuantizedTensor(self.scheme.text, self.shape, self.dtype, parts, home, device)

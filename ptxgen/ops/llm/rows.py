@@ -8,11 +8,10 @@ from ptxgen.formats.schemes import MAX_EXTENT, Scheme, get_scheme
 from ptxgen.kernels.llm import setups
 from ptxgen.kernels.llm.limits import require_size
 from ptxgen.kernels.llm.rows import can_write
-from ptxgen.ops.cast import Options, checked, run_quantize
+from ptxgen.ops.cast import Options, checked
 from ptxgen.ops.homes import is_traced
 from ptxgen.ops.llm.call import Call, Shape
 from ptxgen.ops.results import Result
-from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.runtime.array import Array
 from ptxgen.runtime.device import Device
 
@@ -46,19 +45,14 @@ class _Output:
 
     def arguments(self) -> list[Any]:
         call = self._call
-        self._buffers = self._result.buffers(call.device, call.home, self._options.global_scale)
+        self._buffers = self._result.buffers(call.device, call.home, self._options)
         last = 0
         if self._absmax is not None and self.stored != "f32":
             call.device._fill(last := call.empty((1,), "f32"), self._absmax, 4)
         return [*self._buffers.values(), *[0, last][len(self._buffers) - 1 :]]
 
     def finish(self) -> Any:
-        call, (shape, dtype, scheme, stored) = self._call, self._result
-        if scheme is None or stored != "f32":
-            return self._result.finish(self._buffers, call.device, call.home, self._options.global_scale)
-        parts = run_quantize(self._buffers["out"], scheme, self._options, call.device)._buffers
-        call.home.settle(call.device)
-        return QuantizedTensor(scheme.text, shape, dtype, parts, call.home, call.device)
+        return self._result.finish(self._buffers, self._call.device, self._call.home, self._options)
 
 
 def rmsnorm(
