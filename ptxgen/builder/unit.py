@@ -17,6 +17,8 @@ class Unit:
         self._pinned = pinned
         self.variables: list[nodes.Variable] = []
         self.dynamic_shared = 0
+        self.dependent = False
+        """Whether the kernel may start before the one ahead of it has ended."""
         self.tuning: dict[str, tuple[int, ...]] = {}
         """The launch bounds, by directive."""
         self.functions: list[nodes.Function] = []

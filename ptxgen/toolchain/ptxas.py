@@ -16,6 +16,8 @@ _USAGE = re.compile(
     r".*?(?P<local>\d+) bytes stack frame, (?P<spills>\d+) bytes spill stores.*?Used (?P<registers>\d+) registers",
     re.DOTALL,
 )
+_WARNING = re.compile(r"warning *:|Potential Performance Loss|\(C75\d\d\)")
+"""The C75 series is logged as mere information, but says that ptxas serialised `wgmma` or injected a wait or fence."""
 
 
 class Rejected(ToolError):
@@ -55,5 +57,5 @@ def assemble(program: Program, gpu: Target | None = None) -> Assembly:
 def assembly_of(program: Program, cubin: bytes, log: str) -> Assembly:
     """From what ptxas said of it."""
     usage = {m["name"]: Usage(int(m["registers"]), int(m["spills"]), int(m["local"])) for m in _USAGE.finditer(log)}
-    warnings = [line for line in log.splitlines() if re.search(r"warning *:|Potential Performance Loss", line)]
+    warnings = [line for line in log.splitlines() if _WARNING.search(line)]
     return Assembly(cubin, usage, program.explain("\n".join(warnings)), log)
