@@ -5,7 +5,8 @@ from ptxgen.builder.convert.convert import Conversions
 from ptxgen.builder.memory import Memory
 from ptxgen.builder.printing import Printing
 from ptxgen.builder.raw import Raw
+from ptxgen.builder.tensor_maps import TensorMaps
 
 
-class Builder(Control, Raw, Printing, Memory, Conversions):
+class Builder(Control, Raw, Printing, Memory, TensorMaps, Conversions):
     """The first argument of a kernel function. Each call adds an instruction, and checks it against the target."""

@@ -212,6 +212,8 @@ def _declared(argument: Argument, name: str) -> nodes.Variable:
 
 
 def _with_demands(argument: Argument, value: Reg[Any] | Ptr[Any]) -> Argument:
+    if isinstance(value, TensorMap):
+        return evolve(argument, tensor_map=value._description)
     if isinstance(value, Ptr) and (demands := value._demands):
         return evolve(argument, alignment=demands.alignment, least_bytes=demands.least_bytes)
     return argument
@@ -221,7 +223,7 @@ def _load(emitter: Emitter, argument: Argument, param: nodes.Variable) -> Reg[An
     if argument.type == TENSOR_MAP:
         emitter.unit.need("A tensor map", HOPPER)
         address = compute(emitter, u64, "mov.u64", param.name)
-        return TensorMap(b8, "generic", compute(emitter, u64, "cvta.param.u64", address._name))
+        return TensorMap(compute(emitter, u64, "cvta.param.u64", address._name))
     value = compute(emitter, TYPES[argument.type], f"ld.param.{param.type}", nodes.Address(param.name))
     if argument.points_to is None:
         return value

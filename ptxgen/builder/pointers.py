@@ -9,6 +9,7 @@ from ptxgen.builder.emitter import Emitter
 from ptxgen.builder.values import Reg, T, U, Var, as_operand, compute, require_type, use
 from ptxgen.errors import BuildError
 from ptxgen.ir.nodes import Address
+from ptxgen.ir.tensor_map import MapDescription
 from ptxgen.isa.types import Type, b8, integer_range, is_integer, s32, s64, sized, u32
 
 ARGUMENT_ALIGNMENT = 128
@@ -189,7 +190,11 @@ class PtrVar(Ptr[T]):
 class TensorMap(Ptr[b8]):
     """Annotates an argument that is a tensor map, passed by value. In the kernel it is a pointer to that."""
 
-    __slots__ = ()
+    __slots__ = ("_description",)
+
+    def __init__(self, address: Reg[Any]) -> None:
+        super().__init__(b8, "generic", address)
+        self._description: MapDescription | None = None
 
 
 def require_pointer(pointer: object, space: str | None = None, element: Type | None = None) -> Ptr[Any]:

@@ -17,6 +17,7 @@ from ptxgen.ir.line_info import add_line_info
 from ptxgen.ir.parser import parse
 from ptxgen.ir.printer import format_instruction
 from ptxgen.ir.scope import Scope, Symbol, walk
+from ptxgen.ir.tensor_map import MapDescription
 from ptxgen.isa.targets import TARGETS, Dim3, Target, Version, target_named
 from ptxgen.isa.types import TYPES, is_integer
 
@@ -38,6 +39,8 @@ class Argument:
     """That of the widest access through a pointer, in bytes."""
     least_bytes: int = 0
     """What the kernel declares a pointer to hold."""
+    tensor_map: MapDescription | None = None
+    """What `k.describe` said of a tensor map."""
 
     @property
     def nbytes(self) -> int:
@@ -71,7 +74,8 @@ class Manifest:
 
     def to_json(self, **more: object) -> str:
         derived = {"grid": self.grid and self.grid.texts, "driver": "{}.{}".format(*self.driver)}
-        return json.dumps({"format": MANIFEST_FORMAT, **asdict(self), **derived, **more}, indent=2) + "\n"
+        fields = asdict(self, filter=lambda key, value: value is not None or key.name != "tensor_map")
+        return json.dumps({"format": MANIFEST_FORMAT, **fields, **derived, **more}, indent=2) + "\n"
 
 
 @frozen(eq=False)

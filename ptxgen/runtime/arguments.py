@@ -13,15 +13,16 @@ from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype, dtype_title, holds
 from ptxgen.ir.program import TENSOR_MAP
 from ptxgen.isa.types import TYPES, Type, b32, b64, bf16, f16, f32, f64, integer_range, raw
-from ptxgen.runtime import foreign
+from ptxgen.runtime import foreign, tensor_map
 from ptxgen.runtime.array import Array
 from ptxgen.runtime.backend import HOST
 from ptxgen.runtime.loan import Loan
 from ptxgen.runtime.signature import Signature
-from ptxgen.runtime.tensor_map import EncodedMap
+from ptxgen.runtime.tensor_map import BorrowedMap, EncodedMap
 
 _INTEGER_CODES = {8: "B", 16: "H", 32: "I", 64: "Q"}
 _INTEGERS = int, bool, np.int32, np.int64, np.uint32, np.uint64
+_KEPT_MAPS = 1024
 _HOST_ALIGNMENT = 16
 """NumPy aligns to no more, so on the simulator this counts as any."""
 
@@ -30,6 +31,7 @@ class Slot:
     """`take` makes every check. It notes the kinds of array that pass, so that a launch can let their like through.
 
     A value of a class in `scalars` needs no check but that of its range, which `struct` makes with `code`.
+    `maps` holds the encoded maps of a described argument by their arrays' addresses and layouts, and no array.
     """
 
     def __init__(self, signature: Signature, position: int) -> None:
@@ -49,15 +51,14 @@ class Slot:
         self.tensors: set[type] = set()
         self.kinds: set[object] = set()
         self.mask = argument.alignment - 1
+        self.maps: dict[object, bytes] | None = {} if argument.tensor_map else None
 
     def take(self, value: Any, loan: Loan) -> object:
         what, type_ = self._what, self._type
         if isinstance(value, EncodedMap) and self._size == TENSOR_MAP_BYTES:
-            if value._kind is not loan.device:
-                raise InputError(f"{what} is a map of another device; make it with this device's tensor_map.")
-            self.kinds.add(value._kind)
-            loan.owners.append(value)
-            return value._value
+            return self._given_map(value, loan)
+        if self._argument.tensor_map and not isinstance(value, bytes):
+            return self._described_map(value, loan)
         if isinstance(value, bytes) or type_ is None:
             if not isinstance(value, bytes) or len(value) != self._size:
                 wanted = "device.tensor_map(...)" if self._argument.type == TENSOR_MAP else "bytes of that length"
@@ -69,6 +70,38 @@ class Slot:
         if self._argument.points_to and not isinstance(value, numbers.Integral):
             raise InputError(f"{what} is a pointer; pass a device array, not a {type(value).__name__}.")
         return struct.unpack(f"<{self.code}", pack_scalar(value.item() if is_number else value, type_, what))[0]
+
+    def _given_map(self, value: EncodedMap, loan: Loan) -> bytes:
+        if value.device is not loan.device:
+            raise InputError(f"{self._what} is a map of another device; make it with this device's tensor_map.")
+        if self._argument.tensor_map and value.description:
+            tensor_map.require_agreement(value.description, self._argument.tensor_map, self._what)
+        if isinstance(value, BorrowedMap):
+            loan.look(value._array, self._what)
+        self.kinds.add(value._kind)
+        loan.owners.append(value)
+        return value._value
+
+    def _described_map(self, array: Any, loan: Loan) -> bytes:
+        """On a GPU the map is cached, under the key that the quick way to launch looks for."""
+        assert self._argument.tensor_map
+        assert self.maps is not None
+        key: tuple[object, ...]
+        view = loan.look(array, self._what)
+        if isinstance(array, Array):
+            key = array._value, array.shape, array._kind
+        elif foreign.is_torch(array) and view.dtype.kind != "c":
+            key = array.data_ptr(), array.shape, array.stride(), array.dtype, array.get_device()
+        else:
+            key = view.address, view.shape, view.strides, view.dtype, view.typed, None
+        if (encoded := self.maps.get(key)) is None:
+            encoded = tensor_map.encode_argument(loan, array, view, self._argument.tensor_map, self._what)
+        if view.place != HOST:
+            if len(self.maps) >= _KEPT_MAPS:
+                self.maps.clear()
+            self.maps[key] = encoded
+            self.tensors.update([type(array)] if foreign.is_torch(array) else [])
+        return encoded
 
     def _pointer(self, value: Any, loan: Loan) -> int:
         what, argument = self._what, self._argument

@@ -14,6 +14,7 @@ from ptxgen.runtime.arguments import Slot
 from ptxgen.runtime.backend import Attributes, LoadedKernel
 from ptxgen.runtime.loan import Loan
 from ptxgen.runtime.signature import Signature
+from ptxgen.runtime.tensor_map import borrowed
 
 if TYPE_CHECKING:
     from ptxgen.runtime.device import Device
@@ -116,7 +117,7 @@ class Function:
         config, device = self._configure(grid, block, shared, cluster, dependent), self.device
         loan, values = self._borrow(arguments, None)
         kept, bind = loan.lasting(), self._launcher.bind
-        with_torch = any(foreign.is_torch(value) and value.is_cuda for value in arguments)  # type: ignore[attr-defined]
+        with_torch = any(foreign.is_torch(value) and value.is_cuda for value in map(borrowed, arguments))  # type: ignore[attr-defined]
         usual = foreign.torch_stream(device._backend.place) if with_torch else None
         fixed = loan.stream if device._thread.stream is None else 0
         local, captures, busy = device._local, device._backend.kept_by_captures, device._pool.busy
@@ -165,6 +166,6 @@ class Function:
 
     def _borrow(self, arguments: Sequence[object], stream: object) -> tuple[Loan, list[Any]]:
         self._signature.check_count(len(arguments))
-        loan = Loan(self.device, stream, arguments)
+        loan = Loan(self.device, stream, map(borrowed, arguments))
         loan.owners.append(self._kernel)
         return loan, [slot.take(value, loan) for slot, value in zip(self._slots, arguments, strict=True)]

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from ptxgen.driver.launching import Launcher
 from ptxgen.runtime import foreign
 from ptxgen.runtime.arguments import Slot
+from ptxgen.runtime.array import Array
+from ptxgen.runtime.tensor_map import EncodedMap, TorchMap
 
 if TYPE_CHECKING:
     from ptxgen.runtime.device import Device
@@ -42,6 +44,8 @@ _TENSOR = (
     "type({a}) is {a}_class and ({a}.dtype, {a}.get_device()) in {a}_kinds and {a}.is_contiguous() "
     "and not {a}.is_neg() and not ({a}_address := {a}.data_ptr()) & {mask}"
 )
+_OWN_MAP = "{a}_maps[{a}._value, {a}.shape, {a}._kind]"
+_TENSOR_MAP = "{a}_maps[{a}.data_ptr(), {a}.shape, {a}.stride(), {a}.dtype, {a}.get_device()]"
 _MISFITS = AttributeError, KeyError, OverflowError, RuntimeError, TypeError, ValueError, struct.error
 
 
@@ -52,11 +56,18 @@ def specialise(
     names, fits, values, with_torch = [f"a{n}" for n in range(len(slots))], [], [], False
     scope: dict[str, Any] = {}
     for a, slot, class_ in zip(names, slots, classes, strict=True):
-        scope |= {f"{a}_class": class_, f"{a}_kinds": slot.kinds}
+        scope |= {f"{a}_class": class_, f"{a}_kinds": slot.kinds, f"{a}_maps": slot.maps}
         if class_ in slot.scalars:
             fit, value = f"type({a}) is {a}_class", a
         elif class_ is slot.own:
             fit, value = _OWN.format(a=a), f"{a}._value"
+            fit += f" and type({a}) is {a}_class" * (class_ is EncodedMap)
+        elif class_ is TorchMap:
+            fit, value, with_torch = f"type({a}) is {a}_class and {_OWN.format(a=a)}", f"{a}._value", True
+        elif slot.maps is not None and class_ is Array:
+            fit, value = "True", _OWN_MAP.format(a=a)
+        elif slot.maps is not None and class_ in slot.tensors:
+            fit, value, with_torch = f"type({a}) is {a}_class and not {a}.is_neg()", _TENSOR_MAP.format(a=a), True
         elif class_ in slot.tensors:
             fit, value, with_torch = _TENSOR.format(a=a, mask=int(slot.mask)), f"{a}_address", True
         else:

@@ -1,67 +1,72 @@
-"""Tensor maps. The driver answers a broken rule with a bare status, so each rule is checked and named here."""
+"""Encoding tensor maps. The driver answers a broken rule with a bare status, so each rule is checked and named here."""
 
-import numbers
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ptxgen.driver.declarations import Constant
-from ptxgen.errors import InputError, unknown
-from ptxgen.formats.dtypes import PACKED_FP4, as_dtype, dtype_title
-from ptxgen.isa.needs import HOPPER, since
-from ptxgen.runtime.backend import Tiling
+from ptxgen.errors import InputError
+from ptxgen.formats.dtypes import as_dtype, dtype_title, holds
+from ptxgen.formats.elements import NAMES
+from ptxgen.ir.tensor_map import MAX_RANK, PACKED_FP4, PACKED_FP4_NEEDS, MapDescription, require
+from ptxgen.isa.needs import HOPPER
+from ptxgen.isa.types import TYPES
+from ptxgen.runtime import foreign
+from ptxgen.runtime.array import Array
+from ptxgen.runtime.backend import HOST, Tiling
 from ptxgen.runtime.foreign import View
 from ptxgen.runtime.loan import Loan
 
 if TYPE_CHECKING:
     from ptxgen.runtime.device import Device
 
-_SWIZZLES = {size: Constant[f"TENSOR_MAP_SWIZZLE_{f'{size}B' if size else 'NONE'}"] for size in (0, 32, 64, 128)}
-_PROMOTIONS = {n: Constant[f"TENSOR_MAP_L2_PROMOTION_{f'L2_{n}B' if n else 'NONE'}"] for n in (0, 64, 128, 256)}
-_FILLS = {
-    "zero": Constant.TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    "nan": Constant.TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA,
-}
+_ELEMENTS = {as_dtype(name): name for name in NAMES if name in TYPES}
+
+_BLACKWELL, _SMALL_BYTES, _LARGE_BIT = (100, 110, 120), 128 << 10, 85
+"""On these families the driver can set this bit for a smaller tensor that is not dense, and copies then fault now and
+then. NVIDIA's release notes for driver 595.71.05 say to clear it, and name no release that does not need that."""
 
 
 class EncodedMap:
-    """A kernel's `TensorMap` argument. It keeps its array alive; `bytes` of it gives the 128 bytes."""
+    """A kernel's `TensorMap` argument. It keeps its array alive; `bytes` of it gives the 128 bytes.
 
-    __slots__ = ("_kind", "_owners", "_value")
+    `_kind` is the same object for all maps of one device and one description, so that a launch checks them once.
+    """
 
-    def __init__(self, device: "Device", encoded: bytes, owners: object) -> None:
-        self._kind, self._value, self._owners = device, encoded, owners
+    __slots__ = ("_array", "_kind", "_owners", "_value", "description", "device")
+
+    def __init__(
+        self,
+        device: "Device",
+        encoded: bytes,
+        owners: object,
+        description: MapDescription | None = None,
+        array: object = None,
+    ) -> None:
+        self.device, self.description, self._kind = device, description, device._kinds[description]
+        self._value, self._owners, self._array = encoded, owners, array
 
     def __bytes__(self) -> bytes:
         return self._value
 
-
-def _require(condition: object, rule: str) -> None:
-    if not condition:
-        raise InputError(f"In a tensor map, {rule}.")
-
-
-def _choice(name: str, value: Any, choices: dict[Any, Constant]) -> int:
-    if value not in list(choices):
-        raise unknown(name, value, choices)
-    return choices[value]
+    def _detached(self) -> "EncodedMap":
+        """The same map with no reference to its array, for a cache. A launch with it must pass the array too."""
+        return EncodedMap(self.device, self._value, None, self.description)
 
 
-def _counts(name: str, given: Any, rank: int, most: int) -> list[int]:
-    counts = list(given) if isinstance(given, Sequence) else [given]
-    whole = all(isinstance(count, numbers.Integral) and 1 <= int(count) <= most for count in counts)
-    _require(
-        whole and len(counts) == rank, f"{name} has a number from 1 to {most} for each of {rank} axes, not {given}"
-    )
-    return [int(count) for count in reversed(counts)]
+class BorrowedMap(EncodedMap):
+    """A map of another library's array, `_array`, which each launch borrows as it would a pointer's."""
+
+    __slots__ = ()
 
 
-def _element(view: View, padded: bool) -> int:
-    if view.dtype == PACKED_FP4:
-        return Constant[f"TENSOR_MAP_DATA_TYPE_16U4_ALIGN{16 if padded else 8}B"]
-    _require(not padded, f"padded=True is for e2m1x2, not for {view.dtype}")
-    name = f"TENSOR_MAP_DATA_TYPE_{view.dtype.name.upper()}"
-    _require(view.dtype.itemsize <= 8, f"an element has at most 8 bytes; view {view.dtype} as real numbers")
-    return Constant[name if name in Constant.__members__ else f"TENSOR_MAP_DATA_TYPE_UINT{8 * view.dtype.itemsize}"]
+class TorchMap(BorrowedMap):
+    """A map of a torch tensor. Its class tells the quick way to launch that the work goes on torch's stream."""
+
+    __slots__ = ()
+
+
+def borrowed(value: object) -> object:
+    """The array that a launch argument stands for, if it is a map of another library's; otherwise the argument."""
+    return value._array if isinstance(value, BorrowedMap) else value
 
 
 def encode(
@@ -75,37 +80,111 @@ def encode(
     padded: bool = False,
     read_as: tuple[str, tuple[int, ...]] | None = None,
 ) -> EncodedMap:
-    """`read_as` is a dtype and a shape to give the bytes of a contiguous array."""
+    """A map whose element is the array's dtype. `read_as` gives the bytes of a contiguous array a dtype and a shape."""
+    loan, view = _look(device, array)
+    if read_as:
+        view = _read_as(view, view._replace(dtype=as_dtype(read_as[0]), shape=read_as[1], strides=None))
+    rank, size = len(view.shape), view.dtype.itemsize
+    require(1 <= rank <= MAX_RANK, f"the array has 1 to {MAX_RANK} axes, not {rank}; reshape it")
+    require(size <= 8, f"an element has at most 8 bytes; view {view.dtype} as real numbers")
+    element = _ELEMENTS.get(view.dtype, f"u{8 * size}")
+    description = MapDescription.of(element, box, swizzle, promotion, steps, fill, padded, rank)
+    return _map_of(loan, array, view, description)
+
+
+def encode_described(
+    device: "Device",
+    array: object,
+    description: MapDescription,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None = None,
+) -> EncodedMap:
+    """The map that a kernel describes, over the bytes of a contiguous array of any dtype and shape.
+
+    `shape` counts the description's elements, and `strides` bytes.
+    """
+    loan, whole = _look(device, array)
+    dtype = as_dtype(f"u{TYPES[description.element].bits}")
+    view = _read_as(whole, whole._replace(dtype=dtype, shape=shape, strides=strides))
+    return _map_of(loan, array, view, description)
+
+
+def encode_argument(loan: Loan, array: object, view: View, description: MapDescription, what: str) -> bytes:
+    """The bytes of the map for an array that a launch was given as the argument `what`."""
+    if view.typed and not holds(view.dtype, TYPES[description.element]):
+        held = dtype_title(view.dtype)
+        raise InputError(f"{what} is a tensor map of {description.element}, but the array holds {held}; convert it.")
+    try:
+        return _encoded(loan, array, view, description)
+    except InputError as error:
+        raise InputError(f"{what}: {error}") from None
+
+
+def require_agreement(made: MapDescription, wanted: MapDescription, what: str) -> None:
+    """Refuse a map that would copy other values than the kernel describes. The L2 promotion is only a hint."""
+    fields = ["box", "swizzle", "steps", "fill", "padded"]
+    stands_in = made.element in NAMES and holds(as_dtype(made.element), TYPES[wanted.element])
+    if not (stands_in and made.bits == wanted.bits):
+        fields.insert(0, "element")
+    for name in fields:
+        if (given := getattr(made, name)) != (described := getattr(wanted, name)):
+            raise InputError(
+                f"{what} is a tensor map with {name}={described}, but this map has {name}={given}. "
+                "Pass the array itself, and the launch makes the right map."
+            )
+
+
+def _look(device: "Device", array: object) -> tuple[Loan, View]:
     HOPPER.require("A tensor map", device.target)
     loan = Loan(device, None, [array])
-    view = loan.look(array, "The array of a tensor map")
-    if read_as:
-        whole, view = view, view._replace(dtype=as_dtype(read_as[0]), shape=read_as[1], strides=None)
-        _require(whole.contiguous and view.nbytes <= whole.nbytes, f"the array must hold {view.nbytes} bytes in a row")
-    rank, packed, alignment = len(view.shape), view.dtype == PACKED_FP4, 32 if padded else 16
-    if packed:
-        since("8.6", 100).require("A tensor map of e2m1x2", device.target)
-    _require(1 <= rank <= 5, f"the array has 1 to 5 axes, not {rank}; reshape it")
-    dims, (inner, *strides) = [view.shape[-1] << packed, *view.shape[-2::-1]], view.steps[::-1]
-    boxes, strode = _counts("box", box, rank, 256), _counts("steps", [1] * rank if steps is None else steps, rank, 8)
-    codes = _choice("swizzle", swizzle, _SWIZZLES), _choice("fill", fill, _FILLS)
-    element, row_bits = _element(view, padded), boxes[0] * (4 if packed and not padded else 8 * view.dtype.itemsize)
+    return loan, loan.look(array, "The array of a tensor map")
 
-    _require(all(1 <= size <= 1 << 31 for size in dims), f"each axis has 1 to 2^31 elements, which {view.shape} breaks")
-    _require(inner == view.dtype.itemsize, "the last axis must be contiguous; transpose the array or copy it")
-    _require(strode[0] == 1, "the last axis takes no step; make its step 1")
-    _require(view.address % alignment == 0, f"the array must be aligned to {alignment} bytes; copy it")
-    _require(
+
+def _extent(view: View) -> int:
+    return sum((size - 1) * step for size, step in zip(view.shape, view.steps, strict=True)) + view.dtype.itemsize
+
+
+def _read_as(whole: View, view: View) -> View:
+    extent = _extent(view)
+    require(whole.contiguous and extent <= whole.nbytes, f"the array must hold {extent} bytes in a row")
+    return view
+
+
+def _map_of(loan: Loan, array: Any, view: View, description: MapDescription) -> EncodedMap:
+    encoded = _encoded(loan, array, view, description)
+    if isinstance(array, Array):
+        return EncodedMap(loan.device, encoded, loan.owners, description)
+    kind = TorchMap if foreign.is_torch(array) else BorrowedMap
+    return kind(loan.device, encoded, loan.owners, description, array)
+
+
+def _encoded(loan: Loan, array: object, view: View, description: MapDescription) -> bytes:
+    """The bytes of the array's last axis are counted in the description's elements."""
+    rank, alignment = len(description.box), description.alignment
+    if description.element == PACKED_FP4:
+        PACKED_FP4_NEEDS.require("A tensor map of e2m1x2", loan.device.target)
+    require(len(view.shape) == rank, f"the box has {rank} axes, so the array must too, not {view.shape}; reshape it")
+    (inner, *strides), row_bytes = view.steps[::-1], view.shape[-1] * view.dtype.itemsize
+    width, rest = divmod(8 * row_bytes, description.bits)
+    dims = [width, *view.shape[-2::-1]]
+
+    require(not rest, f"a row of {row_bytes} bytes is no whole number of {description.element}")
+    require(all(1 <= size <= 1 << 31 for size in dims), f"each axis has 1 to 2^31 elements, which {view.shape} breaks")
+    require(inner == view.dtype.itemsize, "the last axis must be contiguous; transpose the array or copy it")
+    require(view.address % alignment == 0, f"the array must be aligned to {alignment} bytes; copy it")
+    # The stride of an axis of one element is never taken, but the driver checks it all the same.
+    strides = [s + -s % alignment if size == 1 else s for s, size in zip(strides, dims[1:], strict=True)]
+    require(
         all(0 <= stride < 1 << 40 and stride % alignment == 0 for stride in strides),
         f"the strides must be multiples of {alignment} bytes, from 0 to 2^40, not {strides[::-1]}; pad the rows",
     )
-    _require(row_bits % 128 == 0, f"a row of the box must be a multiple of 16 bytes, not {row_bits / 8:g}")
-    _require(not swizzle or row_bits <= 8 * swizzle, f"a row of {row_bits // 8} bytes is wider than the swizzle")
-    _require(not padded or (dims[0] % 128, boxes[0]) == (0, 128), "padded rows come in whole boxes of 128 values")
-    _require(not padded or swizzle in (0, 128), "padded rows take a swizzle of 0 or 128")
-    is_float = Constant.TENSOR_MAP_DATA_TYPE_FLOAT16 <= element <= Constant.TENSOR_MAP_DATA_TYPE_BFLOAT16
-    _require(fill != "nan" or is_float, f'fill="nan" needs floats of 16 bits or more, not {dtype_title(view.dtype)}')
+    require(not description.padded or width % 128 == 0, "padded rows come in whole boxes of 128 values")
 
-    promoted = _choice("l2_promotion", promotion, _PROMOTIONS)
-    tiling = Tiling(loan.address(array, view), element, dims, strides, boxes, strode, *codes, promoted)
-    return EncodedMap(device, device._backend.encode(tiling), loan.lasting())
+    element = Constant[f"TENSOR_MAP_DATA_TYPE_{description.data_type}"]
+    shape = dims, strides, description.box[::-1], description.steps[::-1]
+    tiling = Tiling(loan.address(array, view), element, *shape, *description.codes)
+    encoded = loan.device._backend.encode(tiling)
+    on_blackwell = loan.device._backend.place != HOST and loan.device.target.family in _BLACKWELL
+    if on_blackwell and not view.contiguous and _extent(view) < _SMALL_BYTES:
+        return (int.from_bytes(encoded, "little") & ~(1 << _LARGE_BIT)).to_bytes(len(encoded), "little")
+    return encoded

@@ -11,6 +11,7 @@ from ptxgen.errors import InputError, unknown
 from ptxgen.files import read_bytes
 from ptxgen.ir.grid import Grid
 from ptxgen.ir.program import MANIFEST_FORMAT, TENSOR_MAP, Argument, Manifest, Program
+from ptxgen.ir.tensor_map import MapDescription
 from ptxgen.isa.targets import MAX_CLUSTER, Target, as_dim3, parse_version, target_named
 from ptxgen.isa.types import TYPES
 from ptxgen.records import field, reading
@@ -97,7 +98,24 @@ def _argument(fields: object) -> Argument:
     if (type_ := field(fields, "type", str)) not in (*TYPES, TENSOR_MAP):
         raise unknown("type", type_, [*TYPES, TENSOR_MAP])
     sizes = _count(fields, "alignment", 1), _count(fields, "least_bytes", 0)
-    return Argument(field(fields, "name", str), type_, field(fields, "points_to", str, None), *sizes)
+    described = field(fields, "tensor_map", dict, None)
+    if described is not None and type_ != TENSOR_MAP:
+        raise InputError(f'An argument of type {type_} cannot have a "tensor_map".')
+    tensor_map = None if described is None else _description(described)
+    return Argument(field(fields, "name", str), type_, field(fields, "points_to", str, None), *sizes, tensor_map)
+
+
+def _description(fields: dict[str, Any]) -> MapDescription:
+    kinds = {
+        "element": str,
+        "box": list,
+        "swizzle": int,
+        "l2_promotion": int,
+        "steps": list,
+        "fill": str,
+        "padded": bool,
+    }
+    return MapDescription.of(**{key: field(fields, key, kind) for key, kind in kinds.items()})
 
 
 def _cubin(fields: dict[str, Any]) -> Cubin:
