@@ -1,6 +1,6 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
-import codecs
+import json
 import os
 import shutil
 import uuid
@@ -13,14 +13,17 @@ MAX_FILE_BYTES = 64 << 20
 
 
 def clean_text(text: str) -> str:
+    """Return the text without a byte order mark, and with every line ending as a line feed."""
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
-    return decode_text(read_bytes(path), path)
+def read_text(path: Path, errors: str = "strict") -> str:
+    """Return a file's text, decoded as `decode_text` does."""
+    return decode_text(read_bytes(path), path, errors)
 
 
 def read_bytes(path: Path) -> bytes:
+    """Return a file's bytes. A file that is unreadable or larger than `MAX_FILE_BYTES` raises `InputError`."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -33,11 +36,13 @@ def read_bytes(path: Path) -> bytes:
     return data
 
 
-def decode_text(data: bytes, path: object) -> str:
-    """UTF-8, or UTF-16 with a byte order mark, with any line endings."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def decode_text(data: bytes, path: object, errors: str = "strict") -> str:
+    """Return UTF-8 or UTF-16 bytes as clean text. `errors` is as in `bytes.decode`, and `path` names them in errors.
+
+    PTX is read with "replace": ptxas allows any bytes in a comment, and the parser refuses them anywhere else.
+    """
     try:
-        return clean_text(data.decode("utf-16" if utf16 else "utf-8"))
+        return clean_text(data.decode(json.detect_encoding(data), errors))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not text (see byte {error.start}); save it as UTF-8.") from None
 

@@ -9,6 +9,7 @@ from ptxgen.isa import operands, special
 from ptxgen.isa.features import FEATURES
 from ptxgen.isa.forms import Family
 from ptxgen.isa.rows import CHAPTERS
+from ptxgen.isa.rows.foreign import FOREIGN_FORMS
 from ptxgen.isa.rows.uncovered import TOLERATED, UNCOVERED
 from ptxgen.isa.table import lookup
 from ptxgen.isa.targets import TARGETS
@@ -82,6 +83,10 @@ def _index() -> Iterator[str]:
             for names, type_, needs in special.ROWS
         ],
     )
+    yield "## Read, but not written\n\nThese are checked and simulated. The builder has no call for them."
+    for note in dict.fromkeys(form.note for form in FOREIGN_FORMS):
+        yield note
+        yield "\n".join(f"- `{form.text}`" for form in FOREIGN_FORMS if form.note == note)
     yield "## Left out\n\n`ptxgen check` leaves these to ptxas, and `k.raw` can write them."
     yield "\n".join(f"- {kind}" for kind in UNCOVERED)
     yield "## Refused, though ptxas lets them through\n\nThe manual gives these no meaning."

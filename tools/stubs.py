@@ -168,6 +168,11 @@ def _overload(variant: Variant, options: dict[str, set[str]], leading: dict[int,
         options[operand] |= {_OMITTED} if operand in defaults else set()
         if isinstance(slot, Value) and describer._stored and "vec" in options:  # A list of one is a scalar.
             options[operand].add(f"_List[{describer.value(slot)}]")
+    for operand, slot in variant.slots.items():
+        if isinstance(slot, Value) and slot.selector:
+            options[vocabulary.SELECTOR_KEYWORDS[operand]] = {"str", _OMITTED}
+        if isinstance(slot, Value) and slot.negatable:
+            options["negate"] = {"str", _OMITTED}
     if "|" in variant.extras:
         options[PAIR] = {"=True"}
     results = describer.results()

@@ -10,7 +10,7 @@ from attrs import asdict, define, field
 from ptxgen.cli.completion import kernel_names, target_names
 from ptxgen.cli.resolve import AsJson, Params, program_of, say
 from ptxgen.errors import BuildError, ParseError, PtxgenError, SpellingError, TargetError, UnsupportedError
-from ptxgen.ir.check import problems, way_out
+from ptxgen.ir.check import miscompiled, problems, way_out
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import DEFAULT_TARGET, Target, get_target
 from ptxgen.toolchain.ptxas import Assembly, Rejected, assemble
@@ -29,6 +29,7 @@ class _Result:
     """What the table cannot judge, and ptxas did not."""
     unknown: list[PtxgenError] = field(factory=list)
     """Spellings that ptxas takes and the table does not."""
+    warnings: list[str] = field(factory=list)
     assembly: Assembly | None = None
 
 
@@ -57,7 +58,7 @@ def check(
     _report(result.findings, "")
     _report(result.unknown, "ptxas takes this, but the table does not: ")
     _report(result.unchecked, "Not checked: ")
-    if note := result.assembly.warnings if result.assembly else result.advice:
+    for note in filter(None, [*result.warnings, result.assembly.warnings if result.assembly else result.advice]):
         say(note)
     if not (result.findings or with_ptxas or no_ptxas):
         say("ptxas was not found; ptxgen's `cuda` extra installs it.")
@@ -73,7 +74,7 @@ def check(
 
 
 def _judge(program: Program, gpu: Target | None, with_ptxas: bool, result: _Result) -> None:
-    result.target = gpu or program.target
+    result.target, result.warnings = gpu or program.target, list(miscompiled(program))
     left_out: dict[str, PtxgenError] = {}
     for error in problems(program, gpu):
         if isinstance(error, UnsupportedError):
@@ -83,7 +84,7 @@ def _judge(program: Program, gpu: Target | None, with_ptxas: bool, result: _Resu
         if len(result.findings) == _MOST_FINDINGS:
             break
     if any(isinstance(error, TargetError) for error in result.findings):
-        result.advice = way_out(program)
+        result.advice = way_out(program, gpu)
     elif not result.findings:
         result.assembly = assemble(program, gpu) if with_ptxas else None
         result.unchecked = [] if with_ptxas else list(left_out.values())
@@ -99,6 +100,7 @@ def _as_json(result: _Result) -> dict[str, object]:
         "target": result.target and result.target.name,
         "findings": [error.as_json() for error in result.findings],
         "unchecked": [error.as_json() for error in result.unchecked],
+        "warnings": result.warnings,
         "ptxas": result.assembly and {name: asdict(used) for name, used in result.assembly.usage.items()},
     }
 

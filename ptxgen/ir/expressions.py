@@ -1,7 +1,9 @@
-"""Constant expressions, which PTX reads as C does, on 64-bit integers."""
+"""Constant expressions, which PTX reads as C does, on 64-bit integers and on doubles."""
 
 import operator
+import struct
 from collections.abc import Callable
+from typing import Any
 
 from ptxgen.ir.lexer import Tokens
 from ptxgen.ir.nodes import Float
@@ -26,6 +28,10 @@ _LEVELS: list[dict[str, Callable[[int, int], int]]] = [
     {"+": operator.add, "-": operator.sub},
     {"*": operator.mul, "/": _quotient, "%": lambda a, b: (a % 2**64) % (b % 2**64)},
 ]
+_ON_DOUBLES: dict[str, Callable[[float, float], float]] = {
+    **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv},
+    **{mark: function for marks in _LEVELS[5:7] for mark, function in marks.items()},  # type: ignore[misc]
+}
 _BINARY = {mark: (level, function) for level, marks in enumerate(_LEVELS) for mark, function in marks.items()}
 
 
@@ -34,53 +40,83 @@ def starts_constant(tokens: Tokens) -> bool:
 
 
 def constant(tokens: Tokens) -> int | Float:
-    """An integer expression, or a float with its sign."""
-    negative = tokens.accept("-")
+    """Parse an expression and return its value. A lone float keeps its bits and its width."""
+    if tokens.accept("-"):
+        return after_minus(tokens)
+    return _lone_float(tokens, False) if tokens.next.kind == "float" else _as_constant(_expression(tokens, 0))
+
+
+def after_minus(tokens: Tokens) -> int | Float:
+    """The same as `constant`, for an expression whose leading `-` has been taken."""
     if tokens.next.kind == "float":
-        return tokens.float_(negative)
-    return integer(tokens, first=-_operand(tokens, 0) if negative else None)
+        return _lone_float(tokens, True)
+    return _as_constant(_expression(tokens, 0, -_operand(tokens, 0)))
 
 
-def after_not(tokens: Tokens) -> int:
-    """An integer expression whose leading `!` has been taken."""
-    return integer(tokens, first=int(not _operand(tokens, 0)))
+def after_not(tokens: Tokens) -> int | Float:
+    """The same as `constant`, for an expression whose leading `!` has been taken."""
+    return _as_constant(_expression(tokens, 0, int(not _operand(tokens, 0))))
 
 
-def integer(tokens: Tokens, depth: int = 0, first: int | None = None) -> int:
+def integer(tokens: Tokens) -> int:
+    """Parse an expression whose value must be an integer, and return that."""
+    return _whole(tokens, _expression(tokens, 0))
+
+
+def _whole(tokens: Tokens, value: float) -> int:
+    if not isinstance(value, int):
+        raise tokens.error(f"Expected an integer, found {value}.", tokens.last.line)
+    return value
+
+
+def _lone_float(tokens: Tokens, negative: bool) -> int | Float:
+    first = tokens.float_(negative)
+    return _as_constant(_expression(tokens, 0, first.value)) if tokens.next.text in _ON_DOUBLES else first
+
+
+def _as_constant(value: float) -> int | Float:
+    return value if isinstance(value, int) else Float(int.from_bytes(struct.pack("<d", value), "little"), 64)
+
+
+def _expression(tokens: Tokens, depth: int, first: float | None = None) -> float:
     value = _binary(tokens, _operand(tokens, depth) if first is None else first, 0, depth)
     if not tokens.accept("?"):
         return value
-    chosen = integer(tokens, depth + 1)
+    chosen = _expression(tokens, depth + 1)
     tokens.expect(":")
-    other = integer(tokens, depth + 1)
+    other = _expression(tokens, depth + 1)
     return chosen if value else other
 
 
-def _binary(tokens: Tokens, left: int, least: int, depth: int) -> int:
+def _binary(tokens: Tokens, left: Any, least: int, depth: int) -> Any:
     while _BINARY.get(tokens.next.text, (-1,))[0] >= least:
-        level, function = _BINARY[tokens.take().text]
+        level, function = _BINARY[mark := tokens.take().text]
         right = _binary(tokens, _operand(tokens, depth), level + 1, depth + 1)
         try:
-            left = int(function(left, right))
+            if mark in _ON_DOUBLES and float in (type(left), type(right)):
+                left = _ON_DOUBLES[mark](left, right) * 1  # A comparison gives an integer.
+            else:
+                left = int(function(_whole(tokens, left), _whole(tokens, right)))
+                left = left if -(2**63) <= left < 2**64 else left % 2**64
         except ZeroDivisionError:
             raise tokens.error("This constant divides by zero.", tokens.last.line) from None
-        left = left if -(2**63) <= left < 2**64 else left % 2**64
     return left
 
 
-def _operand(tokens: Tokens, depth: int) -> int:
+def _operand(tokens: Tokens, depth: int) -> float:
     if depth > _MAX_DEPTH:
         raise tokens.error(f"An expression is nested more than {_MAX_DEPTH} deep, which is the limit.")
     if tokens.next.text in _UNARY:
-        return int(_UNARY[tokens.take().text](_operand(tokens, depth + 1)))
+        mark, value = tokens.take().text, _operand(tokens, depth + 1)
+        return -value if mark == "-" else value if mark == "+" else int(_UNARY[mark](_whole(tokens, value)))
     if tokens.accept("WARP_SZ"):
         return 32
     if not tokens.accept("("):
-        return tokens.integer()
+        return tokens.float_(False).value if tokens.next.kind == "float" else tokens.integer()
     if tokens.next.text in (".s64", ".u64"):
-        signed = tokens.take().text == ".s64"
+        half = 2**63 * (tokens.take().text == ".s64")
         tokens.expect(")")
-        return (_operand(tokens, depth + 1) + 2**63 * signed) % 2**64 - 2**63 * signed
-    value = integer(tokens, depth + 1)
+        return (_whole(tokens, _operand(tokens, depth + 1)) + half) % 2**64 - half
+    value = _expression(tokens, depth + 1)
     tokens.expect(")")
     return value

@@ -5,12 +5,12 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ptxgen.errors import ParseError
+from ptxgen.errors import InputError, ParseError
 from ptxgen.ir.nodes import Float
 
 _TOKEN = re.compile(
     r"""
-      (?P<skip>[ \t\f\v\n]+|//[^\n]*|/\*.*?\*/)
+      (?P<skip>[ \t\f\v\n]+|//[^\n]*|/\*.*?\*/|\#[ \t]*(?:line[ \t]+)?\d[^\n]*)
     | (?P<unclosed>/\*)
     | (?P<float>0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}|\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)
     | (?P<int>(?:0[xX][0-9a-fA-F]+|0[bB][01]+|\d+)U?)
@@ -22,6 +22,8 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
+_BINARY = "\0\x7f\ufffd"
+"""The characters that give away a binary file; decoding turns a byte that is not UTF-8 into the last."""
 
 
 class Token(NamedTuple):
@@ -48,6 +50,8 @@ class Tokens:
                 line += text.count("\n")
             elif kind == "unclosed":
                 raise self.error("This comment is never closed with */.", line)
+            elif kind == "stray" and text in _BINARY:
+                raise InputError("This is not text; save the PTX as UTF-8.", f"{self.source}:{line}:")
             elif kind == "stray":
                 raise self.error(f"The character {text!r} cannot appear in PTX.", line)
             else:

@@ -1,16 +1,17 @@
 """Holding an instruction of a PTX text against the table, for `ptxgen check` and the simulator."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 
-from ptxgen.errors import BuildError
+from ptxgen.errors import BuildError, UnsupportedError
 from ptxgen.ir import nodes
 from ptxgen.ir.printer import format_operand
 from ptxgen.ir.scope import Symbol
 from ptxgen.isa.forms import Variant
-from ptxgen.isa.operands import Either, Memory, Name, Slot, Tensor, Value, Values
+from ptxgen.isa.operands import SELECTORS, Either, Memory, Name, Slot, Tensor, Value, Values
 from ptxgen.isa.special import SPECIAL_REGISTERS
 from ptxgen.isa.table import lookup
-from ptxgen.isa.types import fits, pred
+from ptxgen.isa.types import TYPES, fits, pred
 
 SINK = "_"
 
@@ -23,7 +24,7 @@ class _Mismatch(Exception):
 
 def match(instruction: nodes.Instruction, find: Find) -> Variant:
     """The row that the instruction is an instance of, or an error that says why there is none."""
-    spelling, operands = instruction.spelling, spell_out_vectors(instruction, find)
+    spelling, operands = instruction.spelling, plain_operands(instruction, find)
     variants = lookup(spelling)
     if instruction.guard and (problem := _problem(Value(pred), instruction.guard, False, find)):
         raise BuildError(f"The guard of {spelling} {problem}.")
@@ -42,26 +43,65 @@ def match(instruction: nodes.Instruction, find: Find) -> Variant:
                 problems.append((position, f"Operand {name} of {spelling} {problem}."))
                 break
         else:
+            if variant.is_video:
+                check_selectors(variant, operands)
             return variant
     raise BuildError(max(problems, key=lambda problem: problem[0])[1])
 
 
-def spell_out_vectors(instruction: nodes.Instruction, find: Find) -> tuple[nodes.Operand, ...]:
-    """The operands, with `{v.x, v.y}` in the place of a vector register `v`."""
+def check_selectors(variant: Variant, operands: Sequence[nodes.Operand]) -> None:
+    """Raise `BuildError` unless a video instruction may have the selectors and minus signs that its operands carry."""
+    parts = {name: x for name, x in zip(variant.slots, operands, strict=True) if isinstance(x, nodes.Part)}
+    for name, part in parts.items():
+        slot = variant.slots[name]
+        assert isinstance(slot, Value)
+        pattern, allowed = SELECTORS.get(slot.selector or "", ("", "no selector"))
+        if part.selector and not re.fullmatch(pattern, part.selector):
+            raise BuildError(f"Operand {name} of {variant.spelling} takes {allowed}, not {part.selector}.")
+        if part.negated and not slot.negatable:
+            raise BuildError(f"Operand {name} of {variant.spelling} cannot be negated.")
+    if "d" in parts and "c" not in variant.sources:
+        raise BuildError(f"With a selector on d, {variant.spelling} needs the operand c to merge its result into.")
+    a, b, c = (name in parts and parts[name].negated for name in "abc")
+    if (a != b) + c + ("po" in variant.qualifiers) > 1:
+        raise BuildError(f"{variant.spelling} may negate the product, negate c or have .po, but only one of those.")
 
-    def spelled(name: str) -> nodes.Operand:
-        symbol = find(name)
-        if symbol is None:
-            length = 4 if f"{name}.x" in SPECIAL_REGISTERS else 1
-        else:
-            length = getattr(symbol.declaration, "vector", 1) if symbol.space == "reg" and "." not in name else 1
-        return nodes.Vector(tuple(f"{name}.{axis}" for axis in "xyzw"[:length])) if length > 1 else name
 
-    return tuple([spelled(operand) if isinstance(operand, str) else operand for operand in instruction.operands])
+def components(name: str, find: Find) -> tuple[str, ...]:
+    """Return `("v.x", "v.y")` for a vector register `v`, and any other name alone."""
+    symbol = find(name)
+    if symbol is None:
+        length = 4 if f"{name}.x" in SPECIAL_REGISTERS else 1
+    else:
+        length = getattr(symbol.declaration, "vector", 1) if symbol.space == "reg" and "." not in name else 1
+    return tuple(f"{name}.{axis}" for axis in "xyzw"[:length]) if length > 1 else (name,)
+
+
+def plain_operands(instruction: nodes.Instruction, find: Find) -> tuple[nodes.Operand, ...]:
+    """Return the operands with shorthand written out: a vector register as `{v.x, v.y}`, and `array[2]` in bytes."""
+
+    def plain(operand: nodes.Operand) -> nodes.Operand:
+        if isinstance(operand, str):
+            return nodes.Vector(names) if len(names := components(operand, find)) > 1 else operand
+        if isinstance(operand, nodes.Arguments):
+            return nodes.Arguments(tuple(map(plain, operand.items)))
+        if not isinstance(operand, nodes.Element):
+            return operand
+        array = getattr(find(operand.name), "declaration", None)
+        if not isinstance(array, nodes.Variable) or not array.dims or array.type not in TYPES:
+            raise BuildError(f"{operand.name} is indexed, but it is not declared as an array.")
+        if operand.index:
+            raise UnsupportedError(f"ptxgen does not cover {format_operand(operand)}, an array indexed by a register.")
+        kind = nodes.Offset if instruction.spelling.startswith(("mov.", "cvta.")) else nodes.Address
+        return kind(operand.name, operand.offset * TYPES[array.type].bits // 8)
+
+    return tuple(map(plain, instruction.operands))
 
 
 def unwrap(operand: nodes.Operand) -> nodes.Operand:
-    """`{%r}` and `%r` are the same operand."""
+    """Return the register inside `{%r}` or `%r.b0`, and any other operand as it is."""
+    if isinstance(operand, nodes.Part):
+        return operand.name
     return operand.items[0] if isinstance(operand, nodes.Vector) and len(operand.items) == 1 else operand
 
 
@@ -80,7 +120,7 @@ def split_call(operands: tuple[nodes.Operand, ...]) -> tuple[tuple[nodes.Operand
 def _check_call(operands: tuple[nodes.Operand, ...], find: Find) -> None:
     results, name, arguments = split_call(operands)
     try:
-        callee, *_ = (_symbol(item, find) for item in (name, *results, *arguments) if isinstance(item, str))
+        callee, *_ = (_symbol(item, find) for item in nodes.names_among((name, *results, *arguments)))
     except _Mismatch as mismatch:
         raise BuildError(f"An operand of call {mismatch}.") from None
     function, given = callee.declaration, (len(results), len(arguments))
@@ -175,6 +215,9 @@ def _check_address(space: str, operand: nodes.Operand, extras: int, find: Find) 
         if symbol.space == "reg":
             if symbol.type is None or symbol.type.kind in ("float", "pred"):
                 raise _Mismatch(f"needs an integer register for its address, not {symbol.type}")
-        elif space != "generic" and symbol.space != space.partition("::")[0]:
+        elif space == "generic":
+            if symbol.space not in ("global", "shared", "local"):
+                raise _Mismatch(f"cannot name {symbol.space} memory without a state space; add that, or use cvta")
+        elif symbol.space != space.partition("::")[0]:
             raise _Mismatch(f"must point to {space} memory, not {symbol.space} memory")
     return operand

@@ -1,6 +1,7 @@
 """The syntax tree. Two trees are equal if they are the same PTX, wherever their statements came from."""
 
 import math
+import struct
 from collections.abc import Iterable, Iterator
 
 from attrs import field, frozen
@@ -16,6 +17,12 @@ class Float:
 
     bits: int
     width: int
+
+    @property
+    def value(self) -> float:
+        return float(
+            struct.unpack("<f" if self.width == 32 else "<d", self.bits.to_bytes(self.width // 8, "little"))[0]
+        )
 
 
 @frozen
@@ -46,6 +53,24 @@ class Not:
 
 
 @frozen
+class Part:
+    """An operand of a video instruction: a register with a selector, a minus sign or both, as in `-%r1.h0`."""
+
+    name: str
+    selector: str = ""
+    negated: bool = False
+
+
+@frozen
+class Element:
+    """`array[index+offset]`, where the register `index` is optional and both count elements."""
+
+    name: str
+    index: str | None
+    offset: int
+
+
+@frozen
 class Pair:
     """`d|p`."""
 
@@ -60,7 +85,7 @@ class Arguments:
 
 
 # A string names a register, a variable or a label.
-Operand = str | int | Float | Vector | Address | Offset | Not | Pair | Arguments
+Operand = str | int | Float | Vector | Address | Offset | Not | Part | Element | Pair | Arguments
 
 
 @frozen
@@ -83,8 +108,10 @@ def names_among(operands: Iterable[Operand | None]) -> Iterator[str]:
     pending = list(operands)
     for operand in pending:
         match operand:
-            case str(name) | Offset(name) | Not(name):
+            case str(name) | Offset(name) | Not(name) | Part(name):
                 yield name
+            case Element(name, index):
+                pending += [name, index]
             case Address(base, _, extra):
                 pending += [base, *extra]
             case Vector(items) | Pair(items) | Arguments(items):

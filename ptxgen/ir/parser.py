@@ -20,6 +20,7 @@ _SPACES = (".reg", ".param", ".shared", ".global", ".const", ".local")
 _OPAQUE_TYPES = ("texref", "surfref", "samplerref")
 _LINE_DIRECTIVES = (".loc", ".file")
 _STATEMENT_DIRECTIVES = (".pragma", ".alias", ".callprototype", ".calltargets", ".branchtargets")
+_VIDEO = re.compile(r"v(add|sub|absdiff|min|max|shl|shr|mad|set|avrg)[24]?")
 
 _Item = TypeVar("_Item")
 
@@ -145,8 +146,15 @@ class _Parser:
                 raise tokens.error(f"An array has up to {MAX_NESTING} sizes, and none of them negative.")
             tokens.expect("]")
         if tokens.accept("="):
-            initializer = tokens.since(self.skip_to(";"))
+            initializer = self.initializer()
         return evolve(template, name=name, count=count, dims=tuple(dims), initializer=initializer)
+
+    def initializer(self) -> str:
+        """Return the text up to the next declarator or the end of the declaration."""
+        tokens, first, depth = self.tokens, self.tokens.next, 0
+        while tokens.next is first or (tokens.next.text != ";" and (depth or tokens.next.text != ",")):
+            depth += {"{": 1, "}": -1}.get(tokens.take().text, 0)
+        return tokens.since(first)
 
     def skip_to(self, closer: str) -> Token:
         """Take tokens up to `closer`, and return the first."""
@@ -196,11 +204,29 @@ class _Parser:
             return nodes.Label(spelling)
         while tokens.next.kind == "directive":  # Qualifiers may stand apart from their opcode.
             spelling += tokens.take().text
-        operand = self.call_operand if spelling.partition(".")[0] == "call" else self.operand
+        opcode = spelling.partition(".")[0]
+        operand = self.call_operand if opcode == "call" else self.part if _VIDEO.fullmatch(opcode) else self.operand
         return nodes.Instruction(spelling, self.until(";", operand), guard, line)
 
     def operand(self) -> nodes.Operand:
-        return self.address() if self.tokens.accept("[") else self.value()
+        if self.tokens.accept("["):
+            return self.address()
+        value = self.value()
+        if isinstance(value, str) and self.tokens.accept("["):
+            index = self.address()
+            return nodes.Element(value, index.base, index.offset)
+        return value
+
+    def part(self) -> nodes.Operand:
+        tokens = self.tokens
+        negated = tokens.accept("-")
+        if tokens.next.kind != "name":
+            return expressions.after_minus(tokens) if negated else self.scalar()
+        text = tokens.name() + (tokens.take().text if tokens.next.kind == "directive" else "")
+        name, dot, selector = text.rpartition(".")
+        if dot and re.fullmatch(r"[bh]\d+", selector):
+            return nodes.Part(name, selector, negated)
+        return nodes.Part(text, negated=True) if negated else text
 
     def call_operand(self) -> nodes.Operand:
         return nodes.Arguments(self.until(")", self.scalar)) if self.tokens.accept("(") else self.scalar()

@@ -48,6 +48,8 @@ _FORMATS: dict[type, Callable[[Any], str]] = {
     nodes.Address: _address,
     nodes.Offset: lambda operand: f"{operand.name}+{operand.offset}",
     nodes.Not: lambda operand: f"!{operand.name}",
+    nodes.Part: lambda part: f"{'-' * part.negated}{part.name}{'.' * bool(part.selector)}{part.selector}",
+    nodes.Element: lambda element: element.name + _address(nodes.Address(element.index, element.offset)),
     nodes.Pair: lambda pair: "|".join(pair.items),
     nodes.Arguments: lambda arguments: f"({_list(arguments.items)})",
 }
@@ -59,7 +61,7 @@ class _Page:
         self.origins: dict[int, Location] = {}
 
     def comment(self, text: str, indent: str) -> None:
-        """Any text stays inside its comment. ptxas refuses all but ASCII, even there."""
+        """Write `text` as comment lines, escaping all but printable ASCII, which older ptxas refuses even there."""
         for line in text.splitlines():
             safe = "".join(c if " " <= c <= "~" else c.encode("unicode_escape").decode() for c in line.expandtabs(4))
             self.lines.append(f"{indent}// {safe}".rstrip("\\ "))

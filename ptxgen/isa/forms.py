@@ -82,6 +82,11 @@ class Variant:
         return self.results | self.sources
 
     @property
+    def is_video(self) -> bool:
+        """Whether this is a video instruction, whose operands may carry selectors."""
+        return "@" in self.form.operands
+
+    @property
     def title(self) -> str:
         """The spelling, with those operands that make it need more."""
         return self.spelling + "".join(f" with {extra}" for extra in sorted(self.extras & self.form.also.keys()))

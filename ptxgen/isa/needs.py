@@ -6,7 +6,7 @@ from functools import cache
 from attrs import frozen
 
 from ptxgen.errors import TargetError
-from ptxgen.isa.targets import TARGETS, Target, Version, get_target
+from ptxgen.isa.targets import TARGETS, Target, Version, get_target, target_for_gpu
 
 
 @frozen(eq=False)
@@ -30,12 +30,21 @@ class Needs:
         ours, theirs = self.floors, other.floors
         return _needs({t: min(f[t] for f in (ours, theirs) if t in f) for t in TARGETS if t in ours or t in theirs})
 
-    def require(self, what: str, target: Target) -> Version:
-        """The lowest version on `target`, or an error that says what would work in its place."""
+    def target_for(self, gpu: Target) -> Target | None:
+        """Return a target that has the feature and runs on `gpu`, preferably that chip's own; None if there is none."""
+        richest = target_for_gpu(gpu.sm) or gpu
+        return min((t for t in self.floors if t.runs_on(richest)), key=lambda t: gpu.sm - t.sm, default=None)
+
+    def require(self, what: str, target: Target, gpu: Target | None = None) -> Version:
+        """Return the lowest version that has the feature on `target`, or raise `TargetError`.
+
+        The error advises a target that runs on `gpu`, by default the chip of `target`, or says that none does.
+        """
         if target not in self.floors:
-            twin = next((t for t in self.floors if t.sm == target.sm), None)
-            example = f", for example {next(iter(self.floors))}" * ("family" in self.where())
-            way_out = f'; for this GPU use target="{twin}"' if twin else example
+            advised = self.target_for(gpu or target)
+            way_out = f'; for this GPU use target="{advised}"' if advised else ""
+            if not advised and "family" in self.where():
+                way_out = f", which takes another GPU, for example {next(iter(self.floors))}"
             raise TargetError(f"{what} does not exist on {target}.\nIt needs {self.where()}{way_out}.")
         return self.floors[target]
 

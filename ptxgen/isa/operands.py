@@ -19,6 +19,9 @@ Results stand left of `=` and sources right of it, each as `name:what`:
 | `<s32*R>`        | A tensor map's address with coordinates                                                           |
 | `&`, `label`     | The name of a variable, for its address; a label                                                  |
 | `_`              | The sink                                                                                          |
+| `T@part`         | A register that may carry a selector: `.b0` to `.b3`, `.h0` or `.h1`; in `-T` it may be negated   |
+| `T@bytes`        | The same with four of the bytes of `a` and `b`, as in `.b7654`; `@halves` takes two, as in `.h32` |
+| `T@mask4`        | The same with the lanes to write, the highest first, as in `.b310`; `@mask2` as in `.h10`         |
 
 `what?` may be left out, and `what?word` is there exactly if the spelling has the qualifier `.word`.
 """
@@ -35,6 +38,14 @@ from ptxgen.isa.types import TYPES, Type, plain, sized
 
 SPACES = ("global", "shared", "param", "const", "local")
 TYPE_VARIABLES = ("T", "D", "C")
+SELECTORS = {
+    "part": (r"b[0-3]|h[01]", "b0 to b3, h0 or h1"),
+    "halves": (r"h[0-3]{2}", "h and two digits up to 3, such as h32"),
+    "bytes": (r"b[0-7]{4}", "b and four digits up to 7, such as b7654"),
+    "mask2": (r"h(?=.)1?0?", "h0, h1 or h10"),
+    "mask4": (r"b(?=.)3?2?1?0?", "b and falling digits up to 3, such as b310"),
+}
+"""Each kind of selector on a video instruction's operand: its regular expression, and the same in words."""
 
 
 @frozen
@@ -46,6 +57,9 @@ class Value:
     takes_constant: bool = True
     variable: str | None = None
     """Its letter, if the spelling gives the type."""
+    selector: str | None = None
+    """The key in `SELECTORS` of what may follow the register's name."""
+    negatable: bool = False
 
     def refusal(self, constant: object) -> str | None:
         """Why a constant cannot stand here, to complete the sentence "operand x ..."."""
@@ -110,7 +124,9 @@ class Facts(NamedTuple):
     conditions: frozenset[str]
 
 
-_VALUE = re.compile(r"(?P<only>[#%])?(?P<type>\w+)(?P<wider>\+)?(?:\((?P<allowed>.+)\))?(?:\*(?P<count>.+))?")
+_VALUE = re.compile(
+    r"(?P<only>[-#%])?(?P<type>\w+)(?:@(?P<selector>\w+))?(?P<wider>\+)?(?:\((?P<allowed>.+)\))?(?:\*(?P<count>.+))?"
+)
 _COUNT = re.compile(r"(?P<times>\d*)(?P<letter>[VRN])?(?:/(?P<over>\d+))?(?:-(?P<less>\d+))?")
 _COUNTED = re.compile(r"[vx](?P<V>\d+)|(?P<R>\d)d|m\d+n(?P<N>\d+)k\d+")
 _NAMES = {"&": "variable", "label": "label", "_": "sink"}
@@ -213,7 +229,10 @@ def _value(what: str, facts: Facts) -> tuple[Value, int | None]:
     else:
         type_ = TYPES[facts.types[-1 - TYPE_VARIABLES.index(name)] if variable else name]
     takes_constant = match["only"] != "%" and plain(type_) is type_
-    value = Value(type_, bool(match["wider"]), allowed, match["only"] == "#", takes_constant, variable)
+    constant_only, negatable = match["only"] == "#", match["only"] == "-"
+    value = Value(
+        type_, bool(match["wider"]), allowed, constant_only, takes_constant, variable, match["selector"], negatable
+    )
     return value, _count(match["count"], facts) if match["count"] else None
 
 

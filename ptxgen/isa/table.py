@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from ptxgen.errors import SpellingError, UnsupportedError, nearest
 from ptxgen.isa.forms import Family, Form, Variant, role
 from ptxgen.isa.rows import FAMILIES
+from ptxgen.isa.rows.foreign import FOREIGN_FORMS
 from ptxgen.isa.rows.uncovered import is_uncovered
 from ptxgen.isa.targets import Target
 
@@ -39,9 +40,11 @@ def _readings(spelling: str) -> Iterator[tuple[str, Form, list[str]]]:
 
 @lru_cache(maxsize=1 << 14)
 def find(spelling: str) -> tuple[Variant, ...]:
-    """The operand lists that a spelling takes; none if the table lacks it."""
+    """Return a variant for each list of operands that a spelling takes, or none if the table lacks the spelling."""
     found: list[Variant] = []
-    for name, form, words in _readings(spelling):
+    opcode, *rest = spelling.split(".")[:_MOST_QUALIFIERS]
+    foreign = [(opcode, form, rest) for form in FOREIGN_FORMS if opcode in form.names]
+    for name, form, words in [*_readings(spelling), *foreign]:
         if (qualifiers := form.arrange(words)) is not None:
             found += form.variants(name, qualifiers)
     return tuple(found)

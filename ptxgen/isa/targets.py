@@ -118,12 +118,22 @@ _BY_NAME = {target.name: target for target in TARGETS}
 
 DEFAULT_TARGET = _BY_NAME["sm_120a"]
 
+# CUDA 12.8 and 12.9 called Thor sm_101. Each old name has its new one, and the lowest PTX version that knows it.
+_RENAMED = {"sm_101": ("sm_110", "8.6"), "sm_101a": ("sm_110a", "8.6"), "sm_101f": ("sm_110f", "8.8")}
+_BY_ANY_NAME = _BY_NAME | {old: _BY_NAME[new] for old, (new, _) in _RENAMED.items()}
+
 
 def target_named(name: str) -> Target:
-    """As PTX spells it, and in no other way."""
-    if name not in _BY_NAME:
+    """Return the target that a `.target` directive names, such as sm_90a or compute_90a."""
+    if not (found := _BY_ANY_NAME.get(name.replace("compute_", "sm_"))):
         raise unknown("target", name, _BY_NAME)
-    return _BY_NAME[name]
+    return found
+
+
+def lowest_version(name: str, target: Target) -> Version:
+    """Return the lowest `.version` in which `target` can be written as `name`, which may be its former name."""
+    renamed = _RENAMED.get(name.replace("compute_", "sm_"))
+    return Version.parse(renamed[1]) if renamed else target.ptx
 
 
 def get_target(target: Target | str) -> Target:
@@ -132,7 +142,8 @@ def get_target(target: Target | str) -> Target:
         return target
     typed = re.sub(r"[\s_-]", "", str(target).lower())
     number = re.fullmatch(r"(?:sm|compute)?(\d+)\.?(\d[af]?)", typed)
-    if found := _BY_NAME.get(f"sm_{number[1]}{number[2]}") if number else target_for_gpu(capability_of(typed) or 0):
+    found = _BY_ANY_NAME.get(f"sm_{number[1]}{number[2]}") if number else target_for_gpu(capability_of(typed) or 0)
+    if found:
         return found
     guess = nearest(str(target), [*_BY_NAME, *GPUS])
     raise InputError(
@@ -143,7 +154,7 @@ def get_target(target: Target | str) -> Target:
 
 def target_for_gpu(sm: int) -> Target | None:
     """The richest target that a GPU of this compute capability runs, even if the GPU is newer than the table."""
-    if exact := _BY_NAME.get(f"sm_{sm}a"):
+    if exact := _BY_ANY_NAME.get(f"sm_{sm}a"):
         return exact
     usable = [t for t in TARGETS if t.sm <= sm and (t.suffix == "" or (t.suffix == "f" and t.sm // 10 == sm // 10))]
     return max(usable, key=lambda target: (target.sm, target.suffix), default=None)

@@ -84,7 +84,7 @@ def _image(source: object) -> Program | bytes:
     if isinstance(source, bytes):
         if source.startswith(_ELF) or name.lower().endswith(".cubin"):
             return _whole_cubin(source)
-        source = decode_text(source, name).rstrip("\0")
+        source = decode_text(source, name, "replace").rstrip("\0")
     if not isinstance(source, Program | str):
         raise InputError(f"A module comes from kernel.build(target), PTX text, a cubin or a path; not {source!r}.")
     return Program(source, name) if isinstance(source, str) else source

@@ -30,7 +30,8 @@ class SimModule(LoadedModule):
         return list(self._program.module.entries)
 
     def kernel(self, name: str) -> LoadedKernel:
-        return _Kernel(Code(self._program, self._program.entry(name), self._statics), self._target, self._submit)
+        code = Code(self._program, self._program.entry(name), self._statics, self._target)
+        return _Kernel(code, self._target, self._submit)
 
 
 class _Kernel(LoadedKernel):

@@ -44,6 +44,8 @@ def _resized(rows: Array, size: int) -> Array:
 
 
 def port(operands: Operands, operand: nodes.Operand) -> Port:
+    if isinstance(operand, nodes.Vector):
+        return _joined([port(operands, item) for item in operand.items])
     symbol = operands.symbol(operand) if isinstance(operand, str) else None
     if symbol and isinstance(symbol.declaration, nodes.Variable) and symbol.space == "param":
         return _in_memory(operands.address_of(symbol), symbol.declaration.nbytes)
@@ -59,6 +61,17 @@ def port(operands: Operands, operand: nodes.Operand) -> Port:
         lambda batch, rows: write(batch, batch.spread(_resized(rows, dtype.itemsize).view(dtype)[:, 0])),
         {place: symbol.name},
     )
+
+
+def _joined(parts: list[Port]) -> Port:
+    """Return the port of a vector register, whose components share each row equally."""
+
+    def write(batch: Batch, rows: Array) -> None:
+        for part, columns in zip(parts, np.array_split(rows, len(parts), axis=1), strict=True):
+            part.write(batch, columns)
+
+    registers = {place: name for part in parts for place, name in part.registers.items()}
+    return Port(lambda batch: np.hstack([part.read(batch) for part in parts]), write, registers)
 
 
 def _in_memory(address: int, size: int) -> Port:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ptxgen.ir import nodes
 from ptxgen.ir.program import Program
+from ptxgen.isa.targets import Target
 from ptxgen.sim.calls import MAX_DEPTH, CallSite, Frame
 from ptxgen.sim.decode import Decoder
 from ptxgen.sim.image import Image, Statics
@@ -20,8 +21,8 @@ class Code:
     A function is decoded anew for each depth of calls that it is reached at. Deeper steps have lower addresses.
     """
 
-    def __init__(self, program: Program, entry: nodes.Function, statics: Statics) -> None:
-        self.program, self.entry, self.heap = program, entry, statics.heap
+    def __init__(self, program: Program, entry: nodes.Function, statics: Statics, gpu: Target | None = None) -> None:
+        self.program, self.entry, self.heap, self.gpu = program, entry, statics.heap, gpu
         self.image = Image(program, entry, statics)
         self.steps: dict[int, Step] = {}
         self.calls: dict[int, CallSite] = {}

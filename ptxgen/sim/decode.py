@@ -9,7 +9,7 @@ from attrs import evolve
 from ptxgen.errors import BuildError, UnsupportedError
 from ptxgen.ir import nodes
 from ptxgen.ir.check import check_instruction
-from ptxgen.ir.match import spell_out_vectors, split_call
+from ptxgen.ir.match import components, plain_operands, split_call
 from ptxgen.ir.scope import Scope, Symbol, walk
 from ptxgen.isa import types
 from ptxgen.isa.forms import Variant
@@ -41,7 +41,8 @@ class Decoder:
         self._tables: dict[int, list[str]] = {}
         self._formals = Scope(function.params + function.results)
         self._lines = list(self._read())
-        formals = [symbol for v in function.params + function.results if (symbol := self._formals.find(v.name))]
+        names = (name for v in function.params + function.results for name in components(v.name, self._formals.find))
+        formals = filter(None, map(self._formals.find, names))
         self._registers = Registers(code.register_types, list(self._usages()), formals)
 
     def _read(self) -> Iterator[_Line]:
@@ -61,8 +62,8 @@ class Decoder:
             symbols = map(scope.find, nodes.names_among(operands))
             return [symbol for symbol in symbols if symbol and symbol.space == "reg"]
 
-        variant = check_instruction(self._code.program, instruction, scope)
-        instruction = evolve(instruction, operands=spell_out_vectors(instruction, scope.find))
+        variant = check_instruction(self._code.program, instruction, scope, self._code.gpu)
+        instruction = evolve(instruction, operands=plain_operands(instruction, scope.find))
         reads = {"guard": registers(instruction.guard)} if instruction.guard else {}
         if variant.name == "call":
             results, callee, arguments = split_call(instruction.operands)
@@ -102,7 +103,9 @@ class Decoder:
         operands = Operands(self._registers, self._address_of, self._formals)
 
         def ports(variables: tuple[nodes.Variable, ...]) -> list[Port]:
-            return [port(operands, variable.name) for variable in variables if self._depth]
+            return [
+                port(operands, nodes.Vector(components(v.name, self._formals.find))) for v in variables if self._depth
+            ]
 
         return Frame(self._start, ports(self._function.params), ports(self._function.results))
 
@@ -129,7 +132,7 @@ class Decoder:
             if not names:
                 raise BuildError(f"{given['targets']} must label a .branchtargets list.")
             targets = [self._target(operands, name) for name in names]
-        compute = meaning(variant) if flow not in ("branch", "return", "exit") else None
+        compute = meaning(variant, instruction.operands) if flow not in ("branch", "return", "exit") else None
         slots = {name: slot for name, slot in sources_of(variant).items() if name not in ("target", "targets")}
         sources = {name: operands.reader(slot, given[name]) for name, slot in slots.items()}
         write = next((operands.writer(slot, given[name]) for name, slot in variant.results.items()), None)

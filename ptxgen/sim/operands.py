@@ -13,6 +13,7 @@ from ptxgen.isa.operands import Either, Memory, Name, Slot, Tensor, Value, Value
 from ptxgen.sim.batch import Batch
 from ptxgen.sim.constants import constant_bits
 from ptxgen.sim.registers import Registers
+from ptxgen.sim.spaces import GENERIC
 from ptxgen.sim.special import special
 from ptxgen.sim.step import Reader, Writer
 from ptxgen.sim.storage import Array, numpy_type, unsigned
@@ -38,17 +39,19 @@ class Operands:
             return lambda batch: [read(batch) for read in parts]
         if not isinstance(operand, nodes.Address):
             return self.value(operand, types.u64)
-        address = self._address(operand, short=isinstance(slot, Memory) and slot.space.startswith("shared"))
+        address = self._address(operand, slot.space if isinstance(slot, Memory) else "generic")
         if isinstance(slot, Tensor):
             coordinates = self.reader(slot.coordinates, operand.extra[0])
             return lambda batch: (address(batch), coordinates(batch))
         return address
 
-    def _address(self, operand: nodes.Address, *, short: bool) -> Reader:
-        """A shared address in a register of 32 bits wraps at that width."""
-        symbol = self.symbol(operand.base) if operand.base else None
+    def _address(self, operand: nodes.Address, space: str) -> Reader:
+        """Return the reader of an address in `space`. A shared address in a register of 32 bits wraps at that width."""
+        symbol, short = self.symbol(operand.base) if operand.base else None, space.startswith("shared")
         if symbol is None or symbol.space != "reg":
             address = (self.address_of(symbol) if symbol else 0) + operand.offset
+            if space == "generic" and symbol and symbol.space != "global":
+                address += GENERIC
             return _constant(address, types.u32 if short else types.u64)
         place = self.registers.place(symbol)
         wide = self.registers.dtype(symbol).itemsize == 8

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from ptxgen.errors import InputError
+from ptxgen.ir.check import problems
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import TARGETS, Version, get_target, target_for_gpu
 from ptxgen.toolchain.ptxas import Rejected, assemble
@@ -43,7 +44,7 @@ def test_ptx_runs_where_ptxas_assembles_it(target):
 
 
 @pytest.mark.parametrize(
-    ("sm", "name"), [(70, "None"), (75, "sm_75"), (89, "sm_89"), (120, "sm_120a"), (122, "sm_121f"), (130, "sm_121")]
+    ("sm", "name"), [(70, "None"), (75, "sm_75"), (101, "sm_110a"), (120, "sm_120a"), (122, "sm_121f"), (130, "sm_121")]
 )
 def test_a_gpu_gets_the_richest_target_that_it_runs(sm, name):
     assert str(target_for_gpu(sm)) == name
@@ -81,3 +82,15 @@ def test_an_unknown_target_is_given_the_nearest(typed, guess):
 def test_ptx_must_spell_its_target_as_ptxas_wants_it():
     with pytest.raises(InputError, match="Did you mean 'sm_80'"):
         _ = Program(".version 7.0\n.target SM80").target
+
+
+@pytest.mark.parametrize(
+    ("suffix", "version", "earlier"), [("", "8.6", "8.5"), ("a", "8.6", "8.5"), ("f", "8.8", "8.7")]
+)
+def test_sm_101_is_the_old_name_of_sm_110(suffix, version, earlier):
+    thor = get_target(f"sm_110{suffix}")
+    assert get_target(f"10.1{suffix}") is thor
+    for tried in (version, earlier):
+        program = Program(f".version {tried}\n.target sm_101{suffix}\n.address_size 64\n.entry k() {{ ret; }}")
+        assert program.target is thor
+        assert accepted(f"sm_101{suffix}", tried) == (not list(problems(program))) == (tried == version)

@@ -156,7 +156,7 @@ def test_a_fault_names_its_thread_and_line(body, message):
     assert caught.value.where.startswith("<ptx>:8: ")
 
 
-@pytest.mark.parametrize("body", ["vadd.u32.u32.u32 %r0, %t, %t;", "tcgen05.wait::ld.sync.aligned;"])
+@pytest.mark.parametrize("body", ["txq.width.b32 %r0, [%base];", "tcgen05.wait::ld.sync.aligned;"])
 def test_what_cannot_run_is_refused_at_load(body):
     with pytest.raises(UnsupportedError, match=f"<ptx>:8: {body[:4]}"):
         Simulator("sm_100a").load(module(body, "sm_100a"))

@@ -3,14 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+from attrs import evolve
+
 from ptxgen.builder.base import Base
 from ptxgen.builder.calls import vocabulary
 from ptxgen.builder.calls.binding import Call, forms, qualifier_keywords
 from ptxgen.builder.calls.plan import Plan
 from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
-from ptxgen.errors import TargetError
-from ptxgen.isa.table import instructions
+from ptxgen.errors import BuildError, TargetError
+from ptxgen.ir.match import check_selectors
+from ptxgen.ir.nodes import Part
+from ptxgen.isa.table import instructions, lookup
 
 _KEPT_PLANS = 4096
 _LISTS = (list, tuple)
@@ -66,8 +70,37 @@ def _method(method: str, name: str) -> Callable[..., Any]:
                 error.message += "\nk.convert takes floats from one format to another on every target."
             raise
 
-    call.__name__ = call.__qualname__ = method
-    call.__doc__ = "\n".join(dict.fromkeys(f"{family.title}: {family.summary}" for family, _ in instructions()[name]))
+    whole = _with_selectors(call) if "@" in forms(name)[0].operands else call
+    whole.__name__ = whole.__qualname__ = method
+    whole.__doc__ = "\n".join(dict.fromkeys(f"{family.title}: {family.summary}" for family, _ in instructions()[name]))
+    return whole
+
+
+def _with_selectors(plain_call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the method of a video instruction, so that it also takes its operands' selectors and `negate=`."""
+
+    def call(self: Base, /, *args: Any, negate: str | None = None, **kwargs: Any) -> Any:
+        selectors = {name: kwargs.pop(keyword, None) for name, keyword in vocabulary.SELECTOR_KEYWORDS.items()}
+        if not isinstance(negate := negate or "", str) or set(negate) - set("abc"):
+            raise BuildError(f'negate names operands, such as "a" or "c", not {negate!r}.')
+        emitter, written = self._emitter, list[Any]()
+        append, emitter.append = emitter.append, written.append
+        try:
+            result = plain_call(self, *args, **kwargs)
+        finally:
+            emitter.append = append
+        operands = list(written[-1].operands)
+        variant = next(v for v in lookup(written[-1].spelling) if len(v.slots) == len(operands))
+        for position, name in enumerate(variant.slots):
+            if selectors.get(name) or name in negate:
+                if not isinstance(operands[position], str):
+                    raise BuildError(f"With a selector or a sign, operand {name} must be a register.")
+                operands[position] = Part(operands[position], str(selectors.get(name) or ""), name in negate)
+        check_selectors(variant, operands)
+        for statement in (*written[:-1], evolve(written[-1], operands=tuple(operands))):
+            append(statement)
+        return result
+
     return call
 
 

@@ -1654,10 +1654,178 @@ class Instructions(Base):
     def trap(self, *, when: Reg[t.pred] | None = ...) -> None:
         """`trap`. Abort the grid, stop in a debugger, sleep, or count a profiler event."""
     @overload
+    def vabsdiff(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vabsdiff`. Compute on a byte, a half or the whole of `a` and `b` without overflow, and with `.sat` clamp the
+        result. Then combine it with `c`, or, if `d` has a selector, put it in that part of `c`. The types are those of
+        `d`, `a` and `b`."""
+    @overload
+    def vabsdiff(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vabsdiff(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]: ...
+    @overload
+    def vabsdiff(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vabsdiff2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vabsdiff2`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The
+        results in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vabsdiff2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vabsdiff4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vabsdiff4`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The
+        results in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vabsdiff4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vadd(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vadd`. Compute on a byte, a half or the whole of `a` and `b` without overflow, and with `.sat` clamp the
+        result. Then combine it with `c`, or, if `d` has a selector, put it in that part of `c`. The types are those of
+        `d`, `a` and `b`."""
+    @overload
+    def vadd(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vadd(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]: ...
+    @overload
+    def vadd(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vadd2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vadd2`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The results
+        in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vadd2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vadd4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vadd4`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The results
+        in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vadd4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vavrg2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vavrg2`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The
+        results in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vavrg2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vavrg4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vavrg4`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The
+        results in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vavrg4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vmad(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], po: bool = ..., sat: bool = ..., scale: Literal["shr7", "shr15"] | None = ..., asel: str | None = ..., negate: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vmad`. `a * b + c`, shifted right by 7 or 15 if asked. Either the product or `c` may be negated, or `.po`
+        adds one."""
+    @overload
+    def vmad(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], po: bool = ..., sat: bool = ..., scale: Literal["shr7", "shr15"] | None = ..., asel: str | None = ..., negate: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vmax(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vmax`. Compute on a byte, a half or the whole of `a` and `b` without overflow, and with `.sat` clamp the
+        result. Then combine it with `c`, or, if `d` has a selector, put it in that part of `c`. The types are those of
+        `d`, `a` and `b`."""
+    @overload
+    def vmax(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vmax(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]: ...
+    @overload
+    def vmax(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vmax2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vmax2`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The results
+        in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vmax2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vmax4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vmax4`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The results
+        in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vmax4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vmin(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vmin`. Compute on a byte, a half or the whole of `a` and `b` without overflow, and with `.sat` clamp the
+        result. Then combine it with `c`, or, if `d` has a selector, put it in that part of `c`. The types are those of
+        `d`, `a` and `b`."""
+    @overload
+    def vmin(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vmin(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]: ...
+    @overload
+    def vmin(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vmin2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vmin2`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The results
+        in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vmin2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vmin4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vmin4`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The results
+        in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vmin4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
     def vote(self, mode: Literal["all", "any", "uni"], a: Reg[t.pred] | bool, members: Reg[t.u32] | Reg[t.b32] | int = ..., *, out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
         """`vote`. Reduce a predicate across lanes, or find the lanes that hold the same value."""
     @overload
     def vote(self, mode: Literal["ballot"], a: Reg[t.pred] | bool, members: Reg[t.u32] | Reg[t.b32] | int = ..., *, out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]: ...
+    @overload
+    def vset(self, test: Literal["eq", "ge", "gt", "le", "lt", "ne"], a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, *, dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vset`. Compute on a byte, a half or the whole of `a` and `b` without overflow, and with `.sat` clamp the
+        result. Then combine it with `c`, or, if `d` has a selector, put it in that part of `c`. The types are those of
+        `d`, `a` and `b`."""
+    @overload
+    def vset(self, test: Literal["eq", "ge", "gt", "le", "lt", "ne"], a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]: ...
+    def vset2(self, test: Literal["eq", "ge", "gt", "le", "lt", "ne"], a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vset2`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The results
+        in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    def vset4(self, test: Literal["eq", "ge", "gt", "le", "lt", "ne"], a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vset4`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The results
+        in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vshl(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., mode: Literal["wrap", "clamp"], dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vshl`. Compute on a byte, a half or the whole of `a` and `b` without overflow, and with `.sat` clamp the
+        result. Then combine it with `c`, or, if `d` has a selector, put it in that part of `c`. The types are those of
+        `d`, `a` and `b`."""
+    @overload
+    def vshl(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., mode: Literal["wrap", "clamp"], dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vshl(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., mode: Literal["wrap", "clamp"], asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]: ...
+    @overload
+    def vshl(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., mode: Literal["wrap", "clamp"], asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vshr(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., mode: Literal["wrap", "clamp"], dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vshr`. Compute on a byte, a half or the whole of `a` and `b` without overflow, and with `.sat` clamp the
+        result. Then combine it with `c`, or, if `d` has a selector, put it in that part of `c`. The types are those of
+        `d`, `a` and `b`."""
+    @overload
+    def vshr(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., mode: Literal["wrap", "clamp"], dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vshr(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., mode: Literal["wrap", "clamp"], asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]: ...
+    @overload
+    def vshr(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., mode: Literal["wrap", "clamp"], asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vsub(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vsub`. Compute on a byte, a half or the whole of `a` and `b` without overflow, and with `.sat` clamp the
+        result. Then combine it with `c`, or, if `d` has a selector, put it in that part of `c`. The types are those of
+        `d`, `a` and `b`."""
+    @overload
+    def vsub(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., c: _Any32 | int | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vsub(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]: ...
+    @overload
+    def vsub(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., asel: str | None = ..., bsel: str | None = ..., op: Literal["add", "max", "min"], out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vsub2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vsub2`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The results
+        in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vsub2(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
+    @overload
+    def vsub4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["u32"] | type[t.u32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
+        """`vsub4`. Compute on two halves or four bytes at once, each chosen from those of both `a` and `b`. The results
+        in the mask of `d` replace those parts of `c`, or with `.add` are added to `c`."""
+    @overload
+    def vsub4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
     def wgmma_commit_group(self, *, when: Reg[t.pred] | None = ...) -> None:
         """`wgmma.commit_group`. `fence` goes before the first `wgmma` and after its registers are touched; groups are
         as for `cp.async`."""

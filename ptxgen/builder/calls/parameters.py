@@ -43,7 +43,7 @@ def places(name: str, form: Form) -> list[Place]:
         options = {word: vocabulary.option(word) for word in spoken if word not in required}
         if i in types:
             letter = (*TYPE_VARIABLES, "none", "none")[len(types) - 1 - types.index(i)]
-            by = "type" if re.search(rf"[:/%]{letter}\b", sources) else None
+            by = "type" if re.search(rf"[-:/%]{letter}\b", sources) else None
             keyword = dict(enumerate(vocabulary.type_keywords(name))).get(types.index(i))
             keyword = keyword or ("to" if not by and len(group.words) > 1 else None)
             options = (

@@ -31,6 +31,7 @@ _KEYWORDS = {
     "scale_vec": r"scale_vec::\w+",
     "cta_group": r"cta_group::\d",
     "acc": r"acc::\w+",
+    "scale": r"shr7|shr15",
     "sync_restrict": r"sync_restrict::.*",
     "vec": r"v\d",
     "count": r"x\d",
@@ -49,6 +50,8 @@ OPT_IN = frozenset("relu pzo xorsign abs mmio oob 2pi mbarrier_init".split())
 """A qualifier with one legal value is filled in, unless it is one of these, which change the meaning."""
 PREFERRED = ("rn", "rzi")
 """The defaults among several choices: to nearest even, and to an integer toward zero as in Python."""
+SELECTOR_KEYWORDS = {"d": "dsel", "a": "asel", "b": "bsel"}
+"""The keyword that gives the selector of each operand of a video instruction. `negate=` names operands to negate."""
 INFERRED = ("vec", "count", "rank")
 """The length of a list of operands gives these."""
 
@@ -56,7 +59,7 @@ INFERRED = ("vec", "count", "rank")
 _POSITIONAL = {
     r"shfl|vote|match|griddepcontrol|(fence|membar)\.proxy|clusterlaunchcontrol\.query_cancel": {0: "mode"},
     r"atom|red|redux|red\.async|cp\.reduce\..*|multimem\.(red|ld_reduce)|(bar|barrier)\.red": {0: "op"},
-    r"setp?|testp": {0: "test"},
+    r"setp?|testp|vset[24]?": {0: "test"},
     r"cvt|cvt\.pack": {0: "to"},
     r"mma.*|wgmma\.mma_async.*": {0: "shape"},
     r"tensormap\.replace": {0: "field"},
@@ -64,7 +67,7 @@ _POSITIONAL = {
 }
 _TYPE_KEYWORDS = {
     r"cvt": ("to", "source"),
-    r"cvt\.pack|set": ("to",),
+    r"cvt\.pack|set|v(add|sub|absdiff|min|max|avrg|shl|shr|mad)[24]?": ("to",),
     r"mma.*|wgmma\.mma_async.*": ("to", "types", "types", None, "scale_type"),
     r"ldmatrix": (None, "source"),
 }

@@ -12,9 +12,10 @@ from ptxgen.isa.rows import (
     memory,
     sync,
     tcgen05,
+    video,
     wgmma,
     wmma,
 )
 
-CHAPTERS = (integer, floats, logic, convert, memory, atomic, copy, sync, control, matrix, wgmma, wmma, tcgen05)
+CHAPTERS = (integer, video, floats, logic, convert, memory, atomic, copy, sync, control, matrix, wgmma, wmma, tcgen05)
 FAMILIES = tuple(family for chapter in CHAPTERS for family in chapter.FAMILIES)

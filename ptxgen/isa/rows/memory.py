@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from attrs import evolve
+
 from ptxgen.isa.forms import Family, Form
 from ptxgen.isa.needs import HOPPER, Needs, only, since
 from ptxgen.isa.rows.words import COMPLETE_TX, HINT, POLICY, PREFETCH, SCOPE, SHARED
@@ -208,4 +210,15 @@ FAMILIES = (
         Form("stacksave .u32|u64", "d:T =", since("7.3")),
         Form("stackrestore .u32|u64", "a:%T", since("7.3")),
     ),
+)
+
+MISCOMPILED = (
+    "ptxas 13.5 accepts `.v8` of 8-bit and 16-bit elements, but makes wrong code of it or crashes: its loads give "
+    "zeros, and its stores write one element. Use two `.v4`, or move the bytes as wider words."
+)
+EIGHT_NARROW_ELEMENTS = tuple(
+    evolve(form, pattern=form.pattern.replace(_ELEMENTS[0], f".v8.{_SHORT}"), note=MISCOMPILED)
+    for family in FAMILIES
+    for form in family.forms
+    if form.names in (("ld",), ("st",)) and form.pattern.endswith(_ELEMENTS[0])
 )

@@ -4,7 +4,6 @@ import re
 
 UNCOVERED = {
     "Textures and surfaces": r"(tex|tld4|txq|istypep|suld|sust|sured|suq)(\.|$)",
-    "Video instructions": r"v(add|sub|absdiff|min|max|shl|shr|mad|set|avrg)[24]?\.",
     "`fabric`, `spcompress`, `spdecompress` and `trace`, from PTX 9.3 on": r".*\b(fabric|sp(de)?compress|trace)\b",
     "The asynchronous forms of `multimem` and `applypriority`": r"(multimem|applypriority)\..*\basync\b",
     "Reports, overrides and allocation classes of copies, mbarriers and tensor maps, from PTX 9.3 on": (
@@ -28,7 +27,6 @@ TOLERATED = {
     "`red.async.relaxed` with a scope beyond the cluster": r"red\.async\b.*\.relaxed\.(gpu|sys)",
     "`testp` without a test": r"testp\.f\d+$",
     "`fma` on bf16 with another rounding than `.rn`": r"fma(?=.*\.r[zmp]\b)(?!.*f32).*\.bf16",
-    "`.v8` of 8-bit or 16-bit elements, on which ptxas later crashes": r"(ld|st)\..*v8\.[bus](8|16)$",
     "`kind::f8f6f4` in the shape m16n8k16": r"mma\.(?=.*m16n8k16).*kind::f8f6f4",
     "`cvt.pzo` with `.rm`, `.rp` or `.ftz`": r"cvt(?=.*\.pzo)(?=.*\.(rm|rp|ftz)\b)(?=.*\.b?f16\b)",
     "`st.async` without its ordering or its mbarrier's qualifier, or on the block's own shared memory": r"st\.async\.",

@@ -1,5 +1,8 @@
 """What each instruction computes. The scheduler runs branches and calls itself."""
 
+from collections.abc import Sequence
+
+from ptxgen.ir.nodes import Operand
 from ptxgen.isa.forms import Variant
 from ptxgen.isa.operands import Slot, Value
 from ptxgen.isa.types import u64
@@ -19,6 +22,7 @@ from ptxgen.sim.semantics import (
     memory,
     mma,
     tensors,
+    video,
     warps,
     wgmma,
     wmma,
@@ -43,7 +47,9 @@ _FLOWS: dict[str, Flow] = {
 }
 
 
-def meaning(variant: Variant) -> Compute:
+def meaning(variant: Variant, operands: Sequence[Operand]) -> Compute:
+    if variant.is_video:
+        return video.meaning(variant, operands)
     on_floats = variant.name in floats.SEMANTICS and types_of(variant)[-1].kind == "float"
     return (floats.SEMANTICS if on_floats else _SEMANTICS).get(variant.name, refuse)(variant)
 

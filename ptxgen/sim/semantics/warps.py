@@ -48,8 +48,10 @@ def require_whole_warps(batch: Batch) -> None:
         raise LaneFault(partial.argmax(), PART_OF_A_WARP)
 
 
-def _partners(batch: Batch, members: Array) -> Array:
-    """The bits of the lanes that each one works with."""
+def _partners(batch: Batch, members: Array | None) -> Array:
+    """Return for each lane the mask of the lanes that it works with; without `members`, its warp's active lanes."""
+    if members is None:
+        return ballot(batch.active_mask())
     if (uniform(members) != 0xFFFFFFFF).any():
         outside = batch.active_mask() & (members & batch.unit(_own_bits) == 0)
         if outside.any():
@@ -58,9 +60,9 @@ def _partners(batch: Batch, members: Array) -> Array:
 
 
 def _shfl(variant: Variant) -> Compute:
-    mode = variant.qualifiers[1]
+    mode = variant.qualifiers[-2]
 
-    def run(batch: Batch, values: Array, amount: Array, clamp: Array, members: Array) -> Array | list[Array]:
+    def run(batch: Batch, values: Array, amount: Array, clamp: Array, members: Array | None = None) -> Any:
         partners = _partners(batch, members)
         amount, clamp = (x[:1] if x.strides == (0,) else x.reshape(-1, WARP_SIZE) for x in (amount, clamp))
         lane, amount = np.arange(WARP_SIZE), amount & 31
@@ -84,9 +86,9 @@ def _shfl(variant: Variant) -> Compute:
 
 
 def _vote(variant: Variant) -> Compute:
-    mode = variant.qualifiers[1]
+    mode = variant.qualifiers[-2]
 
-    def run(batch: Batch, votes: Array, members: Array) -> Any:
+    def run(batch: Batch, votes: Array, members: Array | None = None) -> Any:
         partners = _partners(batch, members)
         ayes = ballot(votes) & partners
         if mode == "ballot":
