@@ -25,6 +25,9 @@ def run(
     sanitize: Annotated[
         bool, typer.Option("--sanitize", help="Look for races, undefined values and divergent barriers.")
     ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Sanitise, and ask too for the fences that compilers leave out.")
+    ] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Count runs, bank conflicts and sectors by line.")] = False,
     trace: Annotated[str | None, typer.Option(metavar="%r1,%f2", help="Print each value of these registers.")] = None,
     thread: Annotated[str, typer.Option(metavar="X,Y,Z", help="The thread to trace.")] = "0",
@@ -42,7 +45,7 @@ def run(
         raise InputError("--thread and --block choose what to trace; name the registers with --trace.")
     traced = trace is not None and Trace(trace, sizes("--thread", thread), sizes("--block", block))
     case = Case.read(case_file)
-    options = {"sanitize": sanitize, "profile": profile, "trace": traced, "max_steps": max_steps}
+    options = {"sanitize": "strict" if strict else sanitize, "profile": profile, "trace": traced, "max_steps": max_steps}
     chosen = _device(device, case.program.target, {name: value for name, value in options.items() if value})
 
     def report(expected: dict[int, str | None], fault: KernelFault | None = None) -> None:
@@ -91,7 +94,7 @@ def _device(name: str | None, target: Target, simulator_options: dict[str, Any])
         return open_device(name, target)
     name = requested_name(name) or "sim"
     if name.startswith("cuda"):
-        raise InputError("--sanitize, --profile, --trace and --max-steps need the simulator; pass --device sim.")
+        raise InputError("--sanitize, --strict, --profile, --trace and --max-steps need the simulator; pass --device sim.")
     return Simulator(open_device(name, target).target, **simulator_options)
 
 

@@ -11,6 +11,7 @@ from ptxgen.isa.targets import DEFAULT_TARGET, Target, get_target
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.simulator import Simulator
+from ptxgen.sim.launch import Sanitize
 
 _DEVICES: dict[object, Device] = {}
 
@@ -59,7 +60,8 @@ def _gpu(ordinal: int) -> Device:
 
 
 def _simulator(target: Target) -> Device:
-    sanitize = _switched_on("PTXGEN_SANITIZE")
+    is_strict = os.environ.get("PTXGEN_SANITIZE", "").strip().lower() == "strict"
+    sanitize: Sanitize = "strict" if is_strict else _switched_on("PTXGEN_SANITIZE")
     return _opened((target, sanitize), lambda: Simulator(target, sanitize=sanitize))
 
 

@@ -1,7 +1,6 @@
 """The simulator's memory, streams and graphs. Work runs as it is given, which is an order that a GPU allows."""
 
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,17 +15,21 @@ from ptxgen.runtime.backend import HOST, Backend, Direction, LoadedModule, Shape
 from ptxgen.runtime.sim_kernels import SimModule
 from ptxgen.sim import tensor_map
 from ptxgen.sim.code import Code
+from ptxgen.sim.pages import physical_memory
+from ptxgen.sim.sanitizer.predecessors import Footprint
 from ptxgen.sim.spaces import ALLOCATION_BITS, Heap, Region
 from ptxgen.sim.storage import Array, numpy_at
 
 _Work = list[Callable[[], None]]
+_Execute = Callable[[Code, Shape, Sequence[bytes], list[Footprint]], list[Footprint]]
+"""Runs a launch that may overlap some others, and returns those that the next one may overlap."""
 _VECTOR = 16
 
 
 class SimBackend(Backend):
     place = HOST
 
-    def __init__(self, target: Target, heap: Heap, execute: Callable[[Code, Shape, Sequence[bytes]], None]) -> None:
+    def __init__(self, target: Target, heap: Heap, execute: _Execute) -> None:
         super().__init__()
         self.max_shared = target.max_shared
         self._target, self._heap, self._execute = target, heap, execute
@@ -34,6 +37,8 @@ class SimBackend(Backend):
         self._captures: dict[int, _Work] = {}
         self._adopted: weakref.WeakValueDictionary[tuple[int, int, bool], Handle] = weakref.WeakValueDictionary()
         self._running = threading.RLock()
+        self._ahead: dict[int, list[Footprint]] = {}
+        """By stream, the kernels that a GPU might still be running, for the sanitiser to hold a dependent one to."""
 
     def _give(self, stream: int, work: Callable[[], None]) -> None:
         if stream in self._captures:
@@ -44,11 +49,10 @@ class SimBackend(Backend):
 
     def synchronize(self) -> None:
         with self._running:
-            return
+            self._ahead.clear()
 
     def memory(self) -> tuple[int, int]:
-        known = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if known else 1 << ALLOCATION_BITS
+        total = physical_memory() or 1 << ALLOCATION_BITS
         return max(0, total - sum(region.size for region in list(self._heap.regions.values()))), total
 
     def allocate(self, size: int) -> Handle:
@@ -74,28 +78,47 @@ class SimBackend(Backend):
         region.undefined = None  # What others write cannot be followed.
         return region.data.ctypes.data
 
-    def _span(self, address: int, size: int, on_host: bool = False) -> tuple[Array, Array | None]:
-        """Its bytes, and which of their bits are undefined."""
-        if on_host:
-            return numpy_at(address, np.uint8, (size,)), None
-        region, start = self._heap.at(address), address % (1 << ALLOCATION_BITS)
-        part = slice(start, start + size)
-        return region.data[part], None if region.undefined is None else region.undefined[part]
+    def _drain(self, stream: int) -> None:
+        self._ahead.pop(stream, None)
 
-    def _write(self, address: int, data: Array, undefined: Array | None, on_host: bool = False) -> None:
-        into, doubts = self._span(address, data.nbytes, on_host)
-        into.view(data.dtype)[:] = data
-        if doubts is not None and undefined is None and data.nbytes == self._heap.at(address).size:
-            self._heap.at(address).undefined = None
-        elif doubts is not None:
-            doubts[:] = 0 if undefined is None else undefined
+    def _locate(self, address: int) -> tuple[Region, int]:
+        return self._heap.at(address), address % (1 << ALLOCATION_BITS)
+
+    def _bytes(self, address: int, size: int, on_host: bool) -> Array:
+        if on_host:
+            return numpy_at(address, np.uint8, (size,))
+        region, start = self._locate(address)
+        return region.data[start : start + size]
+
+    def _write(self, address: int, data: Array, undefined: Array | None = None) -> None:
+        """Write to device memory. `undefined` are the bits of the data that nothing has defined."""
+        self._bytes(address, data.nbytes, False).view(data.dtype)[:] = data
+        region, start = self._locate(address)
+        if undefined is None and data.nbytes == region.size:
+            region.undefined = None
+        elif region.undefined is not None:
+            region.undefined.write(start, data.nbytes, undefined)
 
     def fill(self, address: int, word: int, width: int, count: int, stream: int) -> None:
-        self._give(stream, lambda: self._write(address, np.broadcast_to(np.array(word, f"u{width}"), count), None))
+        def run() -> None:
+            self._drain(stream)
+            self._write(address, np.broadcast_to(np.array(word, f"u{width}"), count))
+
+        self._give(stream, run)
 
     def copy(self, direction: Direction, destination: int, source: int, size: int, stream: int) -> None:
-        up, down = direction == "HtoD", direction == "DtoH"
-        self._give(stream, lambda: self._write(destination, *self._span(source, size, up), down))
+        def run() -> None:
+            self._drain(stream)
+            data = self._bytes(source, size, direction == "HtoD")
+            if direction == "DtoH":
+                self._bytes(destination, size, True)[:] = data
+            elif direction == "HtoD":
+                self._write(destination, data)
+            else:
+                region, start = self._locate(source)
+                self._write(destination, data, region.undefined.read(start, size) if region.undefined else None)
+
+        self._give(stream, run)
 
     def encode(self, tiling: Tiling) -> bytes:
         return tensor_map.encode(*tiling[:-1])
@@ -106,12 +129,19 @@ class SimBackend(Backend):
         return SimModule(image, self._target, self._heap, self._submit)
 
     def _submit(self, code: Code, shape: Shape, arguments: Sequence[bytes], stream: int) -> None:
-        self._give(stream, lambda: self._execute(code, shape, arguments))
+        def run() -> None:
+            ahead = self._ahead.pop(stream, [])
+            if not shape.dependent:
+                ahead.clear()
+            self._ahead[stream] = self._execute(code, shape, arguments, ahead)
+
+        self._give(stream, run)
 
     def create_stream(self) -> Handle:
-        return Handle(next(self._streams))
+        return Handle(next(self._streams), self._drain)
 
     def finish_stream(self, stream: int, *, wait: bool) -> bool:
+        self._drain(stream)
         return True
 
     def create_event(self, *, timing: bool) -> Handle:
@@ -126,6 +156,7 @@ class SimBackend(Backend):
             self._captures[stream] = event.value
 
     def finish_event(self, event: Handle, *, wait: bool) -> bool:
+        self._ahead.clear()
         return True
 
     def elapsed(self, start: Handle, end: Handle) -> float:
@@ -144,5 +175,6 @@ class SimBackend(Backend):
         return Handle(work)
 
     def replay(self, graph: Handle, stream: int) -> None:
-        for work in graph.value:
+        """A graph's first kernel overlaps nothing before it, nor its last anything after it."""
+        for work in (self._ahead.clear, *graph.value, self._ahead.clear):
             self._give(stream, work)

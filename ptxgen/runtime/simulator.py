@@ -12,6 +12,7 @@ from ptxgen.sim import launch
 from ptxgen.sim.batch import Observer
 from ptxgen.sim.code import Code
 from ptxgen.sim.profiler import LineCounts, Profiler
+from ptxgen.sim.sanitizer.predecessors import Footprint
 from ptxgen.sim.spaces import Heap
 from ptxgen.sim.tracer import Assignment, Trace, Tracer
 
@@ -28,16 +29,18 @@ class Simulator(Device):
         self,
         target: Target | str = DEFAULT_TARGET,
         *,
-        sanitize: bool = False,
+        sanitize: launch.Sanitize = False,
         profile: bool = False,
         trace: Trace | None = None,
         max_steps: int = launch.DEFAULT_MAX_STEPS,
     ) -> None:
         _require_steps(max_steps)
+        if isinstance(sanitize, str) and sanitize != "strict":
+            raise InputError(f'sanitize takes True, False or "strict", not {sanitize!r}.')
         if not isinstance(trace, Trace | None):
             raise InputError(f'trace takes a Trace, such as Trace(["%r1"], thread=5), not {trace!r}.')
         target = get_target(target)
-        super().__init__(f"sim:{target}", target, SimBackend(target, Heap(tracked=sanitize), self._execute))
+        super().__init__(f"sim:{target}", target, SimBackend(target, Heap(tracked=bool(sanitize)), self._execute))
         self.max_steps = max_steps
         self.last_profile: dict[int, LineCounts] = {}
         """With `profile`, the counts of the latest launch by PTX line."""
@@ -47,7 +50,7 @@ class Simulator(Device):
     def __str__(self) -> str:
         return f"{self.name} (the CPU simulator)"
 
-    def _execute(self, code: Code, shape: Shape, arguments: Sequence[bytes]) -> None:
+    def _execute(self, code: Code, shape: Shape, arguments: Sequence[bytes], ahead: list[Footprint]) -> list[Footprint]:
         observers: list[Observer] = []
         cluster = shape.cluster or (1, 1, 1)
         planned = launch.plan(code, shape.grid, shape.block, cluster, shape.shared, arguments, observers)
@@ -57,4 +60,4 @@ class Simulator(Device):
         if self._trace:
             observers.append(tracer := Tracer(self._trace, code, planned))
             self.last_trace = tracer.assignments
-        launch.run(code, planned, self.max_steps, sanitize=self._sanitize)
+        return launch.run(code, planned, self.max_steps, sanitize=self._sanitize, ahead=ahead)

@@ -3,18 +3,23 @@
 import math
 import sys
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from attrs import evolve
 
-from ptxgen.errors import KernelFault
+from ptxgen.errors import InputError, KernelFault
 from ptxgen.isa.targets import Dim3
 from ptxgen.sim.batch import Batch, Launch, Observer
 from ptxgen.sim.code import Code
 from ptxgen.sim.memory import Memory
 from ptxgen.sim.sanitizer import Sanitizer
+from ptxgen.sim.sanitizer.predecessors import Footprint
 from ptxgen.sim.scheduler import Scheduler
 from ptxgen.sim.spaces import Region
+
+Sanitize = bool | Literal["strict"]
+"""Whether the sanitiser is on. "strict" also asks for the fences that the manual wants and compilers leave out."""
 
 DEFAULT_MAX_STEPS = 1_000_000
 """Instructions that one batch may run before it is taken for an endless loop."""
@@ -43,15 +48,31 @@ def plan(
     return Launch(grid, block, cluster, dynamic_shared, params, code.image, code.heap, observers, sys.stdout.write)
 
 
-def run(code: Code, launch: Launch, max_steps: int, *, sanitize: bool) -> None:
-    sanitizer = Sanitizer(code, launch) if sanitize else None
+def run(
+    code: Code, launch: Launch, max_steps: int, *, sanitize: Sanitize, ahead: Sequence[Footprint] = ()
+) -> list[Footprint]:
+    """Run a launch, which may overlap those `ahead`. With the sanitiser, return those that the next may overlap."""
+    try:
+        if sanitize:
+            return _sanitize(code, launch, max_steps, Sanitizer(code, launch, ahead, strict=sanitize == "strict"))
+        _run(code, launch, max_steps, None)
+        return []
+    except MemoryError:
+        pass  # Raising from out here lets go of the frames, and so of the memory.
+    who, other_way = ("sanitiser", ", or run it without the sanitiser") if sanitize else ("simulator", "")
+    raise InputError(f"The {who} ran out of memory in {code.entry.name}; launch it on smaller arrays{other_way}.")
+
+
+def _sanitize(code: Code, launch: Launch, max_steps: int, sanitizer: Sanitizer) -> list[Footprint]:
     try:
         _run(code, launch, max_steps, sanitizer)
     except KernelFault:
-        if not (sanitizer and sanitizer.suspects):
+        if not sanitizer.suspects:
             raise
-    if sanitizer and sanitizer.suspects:
-        _run(code, evolve(launch, observers=(), output=len), max_steps, sanitizer.rewind())
+    if sanitizer.suspects:
+        sanitizer = sanitizer.rewind()
+        _run(code, evolve(launch, observers=(), output=len), max_steps, sanitizer)
+    return sanitizer.still_running()
 
 
 def _run(code: Code, launch: Launch, max_steps: int, sanitizer: Sanitizer | None) -> None:

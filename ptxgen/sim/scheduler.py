@@ -103,6 +103,7 @@ class Scheduler:
         if step.flow == "exit":
             if self._sanitizer:
                 self._sanitizer.divergence.exits(self._waiting.parked, lanes)
+                self._sanitizer.exits(lanes)
             batch.live = batch.live & ~lanes
             batch.changes += 1
         elif step.flow == "call":

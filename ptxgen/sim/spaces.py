@@ -7,6 +7,7 @@ import numpy as np
 from attrs import define
 
 from ptxgen.errors import InputError
+from ptxgen.sim.pages import Undefined
 from ptxgen.sim.storage import POISON, Array, numpy_at
 
 SHARED_BASE = 1024
@@ -44,7 +45,7 @@ class Region:
     size: int
     data: Array
     stride: int
-    undefined: Array | None = None
+    undefined: Undefined | None = None
     """The bits that nothing has defined, if the sanitiser is on and there may be any."""
 
     @classmethod
@@ -52,7 +53,7 @@ class Region:
         stride = math.ceil(size / 32) * 32 if space == "local" else math.ceil(size / 128) * 128
         try:
             data = np.full(copies * stride, POISON, np.uint8)
-            return cls(space, name, size, data, stride, data.copy() if tracked else None)
+            return cls(space, name, size, data, stride, Undefined(space, len(data)) if tracked else None)
         except (MemoryError, ValueError):
             raise InputError(
                 f"The simulator cannot allocate {copies * size:,} bytes; work on smaller pieces."

@@ -24,7 +24,7 @@ _DTYPES: dict[types.Type, Any] = {
     types.f64: np.float64,
     types.b128: "V16",
 }
-_UNITS = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, 32, 128)}
+_UNITS = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, 32, 128, 1024)}
 
 
 def numpy_type(type_: types.Type) -> np.dtype[Any]:

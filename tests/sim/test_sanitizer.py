@@ -32,6 +32,7 @@ BULK = """@%p2 mbarrier.expect_tx.shared.b64 [tile+512], 256;
     @%p2 cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [tile], [%base+256], 256, [tile+512];"""
 BULK_OUT = """setp.eq.u32 %p2, %t, 0; @%p2 cp.async.bulk.global.shared::cta.bulk_group [%base+256], [tile], 256;
     cp.async.bulk.commit_group;"""
+PROXY, SOURCE_READ = "fence.proxy.async;", "cp.async.bulk.wait_group.read 0;"
 MMA = "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%r0, %r1}, {%t}, {%t}, {0, 0};"
 
 
@@ -58,8 +59,8 @@ MMA = "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%r0, %r1}, {%t}, {%t}, {0
         (MBARRIER + BULK + ARRIVE + BAR, AWAIT, READ_OTHER + USE, "is still copying to"),
         (f"{MBARRIER} {BULK} {ARRIVE} @!%p2 bra on; {AWAIT} on:", BAR, READ_OTHER + USE, "a race"),
         (MBARRIER + BULK, ARRIVE, AWAIT, "can never end: a deadlock"),
-        (WRITE + BAR + BULK_OUT, "cp.async.bulk.wait_group.read 0;", BAR + WRITE_AGAIN, "still reading it"),
-        (WRITE + BAR + BULK_OUT + "cp.async.bulk.wait_group.read 0;", BAR, WRITE_AGAIN, "was still reading"),
+        (WRITE + PROXY + BAR + BULK_OUT, SOURCE_READ, BAR + WRITE_AGAIN, "still reading it"),
+        (WRITE + PROXY + BAR + BULK_OUT + SOURCE_READ, BAR, WRITE_AGAIN, "was still reading"),
         ("", "mov.u32 %r0, 1;", USE, "reads %r0, which is uninitialised"),
         (f"{LOW} @%p0 mov.u32 %r0, 1;", "@!%p0 mov.u32 %r0, 2;", USE, r"Thread \(16, 0, 0\) .* reads %r0"),
         ("", "mov.u32 %r0, 1;", "setp.eq.u32 %p0, %r0, 7; @%p0 ret;", "reads %r0"),

@@ -6,29 +6,17 @@ import numpy as np
 
 from ptxgen.sim.batch import Batch
 from ptxgen.sim.memory import Kind, Memory, Place, Transfer
+from ptxgen.sim.sanitizer.clocks import is_async
 from ptxgen.sim.sanitizer.doubt import Doubt
-from ptxgen.sim.sanitizer.races import Races, Shadow
+from ptxgen.sim.sanitizer.peers import Peers
+from ptxgen.sim.sanitizer.predecessors import Predecessors
+from ptxgen.sim.sanitizer.races import Races
+from ptxgen.sim.sanitizer.shadow import History, Shadow
+from ptxgen.sim.semantics.async_copy import Queue
 from ptxgen.sim.spaces import Region
 from ptxgen.sim.storage import POISON, Array, Mask, units_of
 
 _RACY_SPACES = ("shared", "global")
-
-
-class History:
-    """What a launch has done to global memory."""
-
-    def __init__(self) -> None:
-        self.shadows: dict[Region, Shadow] = {}
-        self._before: dict[Region, tuple[Array, Array | None]] = {}
-
-    def save(self, region: Region) -> None:
-        if region not in self._before:
-            undefined = None if region.undefined is None else region.undefined.copy()
-            self._before[region] = region.data[: region.size].copy(), undefined
-
-    def restore(self) -> None:
-        for region, contents in self._before.items():
-            region.data[: region.size], region.undefined = contents
 
 
 def rows_with_any(rows: Array) -> Mask:
@@ -41,9 +29,11 @@ class CheckedMemory(Memory):
 
     tracked = True
 
-    def __init__(self, batch: Batch, races: Races, history: History) -> None:
+    def __init__(self, batch: Batch, races: Races, history: History, peers: Peers, ahead: Predecessors) -> None:
         super().__init__(batch)
-        self._races, self._history = races, history
+        self._races, self._history, self._peers, self._ahead = races, history, peers, ahead
+        self.outgoing: Queue[Place] = Queue(batch)
+        """The writes of bulk copies to global memory that have not been waited for."""
         self._shared_shadow = Shadow(self.shared)
         self.twin_reads: list[Array] = []
         self.doubts: list[Doubt] = []
@@ -52,15 +42,11 @@ class CheckedMemory(Memory):
         """For each byte, the number of the doubt that was stored there, from 1."""
 
     def _shadow(self, region: Region) -> Shadow:
-        if region is self.shared:
-            return self._shared_shadow
-        if region not in self._history.shadows:
-            self._history.shadows[region] = Shadow(region)
-        return self._history.shadows[region]
+        return self._shared_shadow if region is self.shared else self._history.shadow(region)
 
     def _undefined(self, place: Place) -> tuple[Array, Doubt] | None:
         region = place.region
-        if region.undefined is None or not (bits := place.get(region.undefined)).any():
+        if region.undefined is None or not (bits := region.undefined.get(place.units, place.size)).any():
             return None
         rows = np.flatnonzero(rows_with_any(bits))
         first_byte = place.units[rows[0]] * place.size + (bits[rows[0]] != 0).argmax()
@@ -82,7 +68,14 @@ class CheckedMemory(Memory):
             twin = rows ^ undefined[0]
             doubts.append(undefined[1])
         if place.region.space in _RACY_SPACES:
-            for racing, doubt in self._races.read(self._shadow(place.region), place, kind)[::-1]:
+            # What steers an asynchronous instruction, its mbarrier and its tensor map, takes another path.
+            by_proxy = not vital and is_async(self._batch.step.instruction.spelling)
+            found = self._races.read(self._shadow(place.region), place, kind, is_async=by_proxy)
+            if place.region is self.shared:
+                self._peers.visit(place)
+            else:
+                found += self._ahead.read(place, kind)
+            for racing, doubt in found[::-1]:
                 twin = twin.copy()
                 twin[racing] = ~rows[racing]
                 doubts.insert(0, doubt)
@@ -96,12 +89,26 @@ class CheckedMemory(Memory):
     def _prepare(self, place: Place, kind: Kind, changes: Mask) -> None:
         region = place.region
         if region.space == "global":
-            self._history.save(region)
-        if region.undefined is not None and (bits := place.get(region.undefined)).any():
+            self._history.save(place)
+        if region.undefined is not None and (bits := region.undefined.get(place.units, place.size)).any():
             changes = changes | rows_with_any(bits)
-            place.put(region.undefined, 0)
-        if region.space in _RACY_SPACES:
-            self._races.write(self._shadow(region), place, kind, changes)
+            region.undefined.put(place.units, place.size)
+        if region.space not in _RACY_SPACES:
+            return
+        shadow, by_proxy = self._shadow(region), is_async(self._batch.step.instruction.spelling)
+        self._races.write(shadow, place, kind, changes, is_async=by_proxy)
+        if region is self.shared:
+            self._peers.visit(place)
+            return
+        self._ahead.write(place, kind, changes)
+        if by_proxy:
+            self._races.start(shadow, place, "landing")
+            self.outgoing.add(place)
+
+    def complete_outgoing(self, pending: Array) -> None:
+        """The active lanes wait for all but their latest groups of bulk copies to reach global memory."""
+        for place in self.outgoing.finished(pending):
+            self._races.land(self._shadow(place.region), place, 0)
 
     def _write(self, place: Place, rows: Array, kind: Kind) -> None:
         data = place.region.data
@@ -145,7 +152,7 @@ class CheckedMemory(Memory):
     def store_doubt(self, place: Place, bits: Array, doubt: Doubt) -> None:
         region = place.region
         assert region.undefined is not None
-        place.put(region.undefined, bits)
+        region.undefined.put(place.units, place.size, bits)
         if not self._stored_doubts or self._stored_doubts[-1] is not doubt:
             self._stored_doubts.append(doubt)
         if region not in self._blame:

@@ -5,6 +5,8 @@ ordered than is, so it can hide a race but never invent one.
 """
 
 import math
+from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from ptxgen.sim.storage import Array, Mask
 KIND_SHIFT, TIME_SHIFT, CHANNEL_SHIFT = 28, 31, 58
 THREAD = (1 << KIND_SHIFT) - 1
 _TIME = (1 << (CHANNEL_SHIFT - TIME_SHIFT)) - 1
+_ASYNC = ("cp.async.bulk", "cp.reduce.async.bulk", "wgmma", "tcgen05.mma", "tcgen05.cp", "clusterlaunchcontrol")
 
 
 def time_of(marks: Array) -> Array:
@@ -27,6 +30,17 @@ def time_of(marks: Array) -> Array:
 
 def kind_of(marks: Array) -> Array:
     return marks >> KIND_SHIFT & 7
+
+
+def is_async(spelling: str) -> bool:
+    """Return whether an instruction reaches its data through the async proxy."""
+    return spelling.startswith(_ASYNC)
+
+
+@lru_cache(maxsize=1 << 12)
+def _is_generic(spelling: str) -> bool:
+    """An mbarrier is reached from both proxies with no fence, so its accesses count as neither's."""
+    return not spelling.startswith((*_ASYNC, "mbarrier", "cp.async.mbarrier", "tcgen05.commit"))
 
 
 class Timeline:
@@ -38,6 +52,9 @@ class Timeline:
         self.instructions = [Instruction("")]
         self.released = np.zeros(math.prod(launch.clusters), np.int32)
         """When each cluster last made its accesses known to the others."""
+        self.proxied = np.zeros_like(self.released)
+        """When each cluster last ran a proxy fence on global memory."""
+        self._generic = bytearray(1)
 
     @property
     def next(self) -> int:
@@ -47,17 +64,28 @@ class Timeline:
         if self.next == _TIME:
             raise InputError(f"The sanitiser follows {_TIME:,} memory instructions at most; use a smaller launch.")
         self.instructions.append(instruction)
+        self._generic.append(_is_generic(instruction.spelling))
         return self.next - 1
+
+    def are_generic(self, marks: Array) -> Mask:
+        """Return which marks were left through the generic proxy."""
+        return np.frombuffer(self._generic, np.bool_).take(time_of(marks))
 
 
 class Clocks(Order):
-    """A column for each warp of the cluster, one for the other clusters, and one for each channel of copies."""
+    """A column for each warp of the cluster, one for the other clusters, and one for each channel of copies.
 
-    def __init__(self, batch: Batch, timeline: Timeline) -> None:
+    The next column is set once the kernel ahead is known to have ended. All these columns then come again for each of
+    the `proxied` spaces, as they stood at a proxy fence that the warp is known to come after.
+    """
+
+    def __init__(self, batch: Batch, timeline: Timeline, proxied: Sequence[str] = ()) -> None:
         self._batch, self.timeline = batch, timeline
         self._cluster_lanes = batch.launch.cluster_size * batch.launch.lanes_per_block
         self._beyond = self._cluster_lanes // WARP_SIZE
-        self._width = self._beyond + 1 + CHANNELS
+        self._waited = self._beyond + 1 + CHANNELS
+        self._views = {space: number * (self._waited + 1) for number, space in enumerate(proxied, 1)}
+        self._width = (self._waited + 1) * (1 + len(proxied))
         self._knows = np.zeros((batch.size // WARP_SIZE, self._width), np.int32)
         self._tables: dict[str, Array] = {}
         self._floors: Array | None = None
@@ -109,6 +137,49 @@ class Clocks(Order):
         self.acquire("fenced", lanes // self._cluster_lanes, lanes)
         self._knows[lanes // WARP_SIZE, self._beyond] = self.timeline.next
 
+    def fence_proxy(self, spaces: Sequence[str]) -> None:
+        """Let asynchronous operations rely on all that the active warps have done and seen."""
+        lanes = active_leaders(self._batch)
+        warps = lanes // WARP_SIZE
+        rows = self._knows[warps, : self._waited]
+        rows[np.arange(len(warps)), warps % self._beyond] = self.timeline.next
+        for start in (self._views[space] for space in spaces if space in self._views):
+            view = warps, slice(start, start + self._waited)
+            self._knows[view] = np.maximum(self._knows[view], rows)
+        if "global" in spaces:
+            self.timeline.proxied[(self._batch.first_lane + lanes) // self._cluster_lanes] = self.timeline.next
+
+    def unfenced(self, marks: Array, lanes: Array, space: str) -> Array:
+        """Return the positions of the generic marks that lanes come after, but with no proxy fence in between."""
+        if space not in self._views or not len(found := np.flatnonzero(self.timeline.are_generic(marks))):
+            return marks[:0]
+        marks, lanes = marks[found], lanes[found]
+        time, (cluster, column) = time_of(marks), self._source(marks)
+        is_near = cluster == (lanes + self._batch.first_lane) // self._cluster_lanes
+        fenced = self._knows[lanes // WARP_SIZE, self._views[space] + np.where(is_near, column, self._beyond)] > time
+        if (fenced := fenced | (~is_near & (self.timeline.proxied[cluster] > time))).all():
+            return marks[:0]
+        return found[~fenced & self._ordered(marks, lanes)]
+
+    def wait_for_grid(self) -> None:
+        self._knows[active_leaders(self._batch) // WARP_SIZE, self._waited] = 1
+
+    def have_waited(self, lanes: Array) -> Mask:
+        """Return which lanes are known to come after the end of the kernel ahead."""
+        return self._knows[:, self._waited].take(lanes // WARP_SIZE) > 0
+
+    def have_polled(self, lanes: Array) -> Mask:
+        return self._knows[:, self._beyond].take(lanes // WARP_SIZE) > 0
+
+    def of_warps(self) -> Array:
+        """Return, for each warp and each warp of its cluster, the time before which it knows that one's accesses."""
+        return self._knows[:, : self._beyond]
+
+    def _source(self, marks: Array) -> tuple[Array, Array]:
+        """Return the cluster that left each mark, and the column that tells of it."""
+        channel, (cluster, within) = marks >> CHANNEL_SHIFT, np.divmod(marks & THREAD, self._cluster_lanes)
+        return cluster, np.where(channel > 0, self._beyond + channel, within // WARP_SIZE)
+
     def unordered(self, marks: Array, lanes: Array, *, in_shared: bool) -> Array:
         """The positions of the marks that their lanes are not known to come after."""
         if in_shared:  # Most are older than the last barrier.
@@ -123,8 +194,7 @@ class Clocks(Order):
     def _ordered(self, marks: Array, lanes: Array) -> Mask:
         time, channel, thread = time_of(marks), marks >> CHANNEL_SHIFT, marks & THREAD
         own, warps = lanes + self._batch.first_lane, lanes // WARP_SIZE
-        cluster, within = np.divmod(thread, self._cluster_lanes)
-        column = np.where(channel > 0, self._beyond + channel, within // WARP_SIZE)
+        cluster, column = self._source(marks)
         near = (self._knows[warps, column] > time) | ((thread == own) & (channel == 0))
         if (same := cluster == own // self._cluster_lanes).all():
             return near

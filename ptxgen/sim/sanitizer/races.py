@@ -12,17 +12,21 @@ from ptxgen.sim.faults import LaneFault
 from ptxgen.sim.memory import Kind, Place
 from ptxgen.sim.sanitizer.clocks import CHANNEL_SHIFT, KIND_SHIFT, THREAD, TIME_SHIFT, Clocks, kind_of, time_of
 from ptxgen.sim.sanitizer.doubt import Doubt
-from ptxgen.sim.spaces import Region
+from ptxgen.sim.sanitizer.shadow import READS, Shadow
 from ptxgen.sim.storage import Array, Mask
 
 # Beside those of `Kind`: a read in the background, and one value written by lanes of one warp or of several.
 _HELD, _BY_A_WARP, _BY_MANY = 4, 5, 6
-_IS_STRONG = np.array([Kind.WEAK < kind <= Kind.EXCHANGE for kind in range(8)])
-_READS = ("read", "read by another warp", "read by another lane")
+IS_STRONG = np.array([Kind.WEAK < kind <= Kind.EXCHANGE for kind in range(8)])
 
 _UNDELIVERED = (
     "reads {address}, which {other} is still copying to.\n"
     "Wait for the copy first: commit a cp.async and wait for its group, or wait on its mbarrier.\nThe copy:"
+)
+_UNWRITTEN = (
+    "reads {address}, which {other} is still copying to.\n"
+    "Wait for that group first with cp.async.bulk.wait_group, and without .read, which waits for the source alone.\n"
+    "The copy:"
 )
 _OVERTAKEN = "writes {address}, which {other} is still copying to.\nWait for that copy first.\nThe copy:"
 _STILL_READ = (
@@ -33,6 +37,13 @@ _STILL_READ = (
 
 def _race(verb: str, other_verb: str, side: str) -> str:
     return f"{verb} {{address}}, which {{other}} {other_verb}.\nThat is a race: {{way_out}}.\nThe {side}:"
+
+
+def _unfenced(verb: str, other_verb: str, side: str) -> str:
+    return (
+        f"{verb} {{address}} through the async proxy, with no proxy fence since {{other}} {other_verb} it.\n"
+        f"Run fence.proxy.async after the {side}, ahead of the barrier that orders the two.\nThe {side}:"
+    )
 
 
 _CLASH = _race("writes", "also wrote", "other write")
@@ -50,33 +61,13 @@ Suspects = dict[int, list[Suspect]]
 """By the time of the read."""
 
 
-class Shadow:
-    """Tables with a cell for each `grain` bytes of a region: the narrowest access so far."""
-
-    def __init__(self, region: Region) -> None:
-        self._bytes, self._grain = len(region.data), 16
-        self.tables: dict[str, Array] = {}
-
-    def __getitem__(self, name: str) -> Array:
-        if name not in self.tables:
-            self.tables[name] = np.zeros(self._bytes // self._grain, np.int64)
-        return self.tables[name]
-
-    def cells(self, place: Place) -> tuple[Array, Array, int]:
-        """Those of an access, the lane of each, and how many make a row."""
-        if place.size < self._grain:
-            self.tables = {name: np.repeat(table, self._grain // place.size) for name, table in self.tables.items()}
-            self._grain = place.size
-        if (each := place.size // self._grain) == 1:
-            return place.units, place.lanes, 1
-        return (place.units[:, None] * each + np.arange(each)).ravel(), np.repeat(place.lanes, each), each
-
-
 class Races:
     """Each cell remembers its last write, and three reads: the last, one by another warp and one by another lane."""
 
-    def __init__(self, batch: Batch, clocks: Clocks, program: Program, suspects: Suspects, doubted: Suspects) -> None:
-        self._batch, self._clocks, self._program = batch, clocks, program
+    def __init__(
+        self, batch: Batch, clocks: Clocks, program: Program, suspects: Suspects, doubted: Suspects, *, strict: bool
+    ) -> None:
+        self._batch, self._clocks, self._program, self._strict = batch, clocks, program, strict
         self._suspects, self._doubted = suspects, doubted
         self.wrote_at = np.zeros(batch.size, np.int64)
 
@@ -87,7 +78,7 @@ class Races:
     def _rivals(self, place: Place, marks: Array, lanes: Array, kind: int) -> Array:
         """The positions of the marks that an access races with."""
         found = self._clocks.unordered(marks, lanes, in_shared=place.region.space == "shared")
-        return found[~_IS_STRONG[kind_of(marks[found])]] if _IS_STRONG[kind] else found
+        return found[~IS_STRONG[kind_of(marks[found])]] if IS_STRONG[kind] else found
 
     def _doubt(self, place: Place, rows: Array, others: Array, text: str, at: Instruction | None = None) -> Doubt:
         launch, first_lane, instructions = (
@@ -111,20 +102,31 @@ class Races:
 
         return Doubt(self._batch.step.instruction, lanes, explain)
 
-    def read(self, shadow: Shadow, place: Place, kind: int) -> list[tuple[Array, Doubt]]:
-        """The rows whose values are in doubt, with the reasons."""
+    def _unfenced(self, place: Place, marks: Array, lanes: Array) -> Array:
+        """Return the positions of the marks that an asynchronous access lacks a proxy fence after.
+
+        CUTLASS has none after a `cp.async` that signals an mbarrier, so only the strict setting asks for it there.
+        """
+        found = self._clocks.unfenced(marks, lanes, place.region.space)
+        return found if self._strict else found[marks[found] >> CHANNEL_SHIFT == 0]
+
+    def read(self, shadow: Shadow, place: Place, kind: int, *, is_async: bool) -> list[tuple[Array, Doubt]]:
+        """Return the rows whose values are in doubt, with the reasons."""
         cells, lanes, each = shadow.cells(place)
         marks = self._marks(lanes, kind)
         found: list[tuple[Array, Array, str, Instruction | None]] = []
         if "write" in shadow.tables:
             writes = shadow["write"].take(cells)
             if "landing" in shadow.tables and len(early := np.flatnonzero(shadow["landing"].take(cells))):
-                found.append((early // each, writes[early], _UNDELIVERED, None))
+                text = _UNWRITTEN if place.region.space == "global" else _UNDELIVERED
+                found.append((early // each, writes[early], text, None))
             if len(racing := self._rivals(place, writes, lanes, kind)):
                 kinds, in_warp = kind_of(writes[racing]), (writes[racing] ^ marks[racing]) & THREAD < WARP_SIZE
                 # A loop of compare-and-swap starts from a plain read, and does not rely on it.
                 racing = racing[(kinds != Kind.CAS) & (kinds != _BY_MANY) & ~((kinds == _BY_A_WARP) & in_warp)]
                 found.append((racing // each, writes[racing], _race("reads", "wrote", "write"), None))
+            if is_async and len(stale := self._unfenced(place, writes, lanes)):
+                found.append((stale // each, writes[stale], _unfenced("reads", "wrote", "write"), None))
         for threads, later, instruction in self._doubted.get(self._clocks.timeline.next - 1, ()):
             own = place.lanes + self._batch.first_lane
             rows = np.flatnonzero(np.isin(own, threads))
@@ -135,7 +137,7 @@ class Races:
 
     @staticmethod
     def _witness(shadow: Shadow, cells: Array, marks: Array) -> None:
-        latest = shadow[_READS[0]]
+        latest = shadow[READS[0]]
         before = latest.take(cells)
         latest[cells] = marks
         kept = latest.take(cells)
@@ -143,11 +145,11 @@ class Races:
             apart = (others ^ kept) & THREAD
             if len(displaced := np.flatnonzero((apart != 0) & (others != 0))[::-1]):
                 far = apart[displaced] >= WARP_SIZE
-                for name, chosen in zip(_READS[1:], (displaced[far], displaced[~far]), strict=True):
+                for name, chosen in zip(READS[1:], (displaced[far], displaced[~far]), strict=True):
                     if len(chosen):
                         shadow[name][cells[chosen]] = others[chosen]
 
-    def write(self, shadow: Shadow, place: Place, kind: int, changes: Mask) -> None:
+    def write(self, shadow: Shadow, place: Place, kind: int, changes: Mask, *, is_async: bool) -> None:
         """Before memory changes. Where a row `changes` nothing, the order of the accesses does not matter."""
         cells, lanes, each = shadow.cells(place)
         marks, changes = self._marks(lanes, kind), np.repeat(changes, each) if each > 1 else changes
@@ -160,10 +162,13 @@ class Races:
         writes = shadow["write"].take(cells)
         for counts, marked, text in (("landing", "write", _OVERTAKEN), ("holding", "holder", _STILL_READ)):
             if counts in shadow.tables and len(busy := np.flatnonzero(shadow[counts].take(cells))):
-                refuse(busy, shadow[marked].take(cells), text)
+                others = shadow[marked].take(cells)
+                refuse(busy[~IS_STRONG[kind_of(others[busy])]] if IS_STRONG[kind] else busy, others, text)
         alike = self._rivals(place, writes, lanes, kind)
         refuse(alike, writes, _CLASH)
-        for name in (*_READS, "repeat") if kind != Kind.CAS else ():
+        if is_async:
+            refuse(self._unfenced(place, writes, lanes), writes, _unfenced("writes", "wrote", "write"))
+        for name in (*READS, "repeat") if kind != Kind.CAS else ():
             if name in shadow.tables:
                 reads = shadow[name].take(cells)
                 racing = self._rivals(place, reads, lanes, kind)
@@ -171,6 +176,8 @@ class Races:
                 for earlier, text in ((_HELD, _race("overwrites", "was still reading", "read")), (_BY_MANY, _CLASH)):
                     refuse(racing[kind_of(reads[racing]) == earlier], reads, text)
                 self._suspect(reads[racing], marks[racing])
+                if is_async and self._strict:  # Triton and CUTLASS refill a stage with no fence after its reads.
+                    refuse(self._unfenced(place, reads, lanes), reads, _unfenced("overwrites", "read", "read"))
         shadow["write"][cells] = marks
         if kind == Kind.WEAK:
             self._mark_repeats(shadow, cells, marks, alike, writes)
