@@ -45,7 +45,7 @@ def test_the_first_example_prints_its_result():
     assert python("examples/scale_to_fp8.py").stdout == "[0.5 1.125 -1.5 448]\n"
 
 
-@pytest.mark.parametrize("name", ["nvfp4_gemm", "low_rank"])
+@pytest.mark.parametrize("name", ["nvfp4_gemm", "low_rank", "hopper_gemm"])
 def test_a_gemm_among_the_examples_is_right_but_for_its_rounding_to_bf16(name):
     assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]() < 2**-8
 

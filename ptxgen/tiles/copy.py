@@ -9,13 +9,14 @@ from ptxgen.builder.builder import Builder
 from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
 from ptxgen.errors import BuildError
-from ptxgen.isa.types import pred, s32, u32
+from ptxgen.isa.types import pred, u32
 from ptxgen.layout.algebra import composition, raked_product, right_inverse
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import equals, is_static
 from ptxgen.signatures import checked
 from ptxgen.tiles.elements import bits_in_tile, element_of
 from ptxgen.tiles.fragment import Fragment, Tile, load, require_tile
+from ptxgen.tiles.mapped import MappedTensor
 from ptxgen.tiles.partition import Partition, Shape, runs, static_shape
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.tensor import GlobalTensor
@@ -130,15 +131,13 @@ class ThreadCopy:
 
 
 def tensor_copy(k: Builder, source: Any, destination: Any, barrier: Ptr[Any]) -> None:
-    """The map has the source's elements, or bytes of narrower ones, and the destination's shape and swizzle."""
+    """Fill a shared tile by TMA, from a tile of a global tensor that has a tensor map."""
     if not isinstance(source, GlobalTensor) or source.tensor_map is None or not equals(source._axes[-1].stride, 1):
         raise BuildError("TMA copies from the rows of a tensor that was made with GlobalTensor.of(..., tensor_map=).")
     whole = isinstance(destination, SharedTile) and destination.shape == destination.layout.shape
     if not whole or destination.layout.tma_swizzle is None or destination.element != source.element:
         raise BuildError(
-            f"TMA cannot fill {destination} from {source}; it fills a whole SharedLayout.row_major of the same "
-            "element, whose rows are 32, 64 or 128 bytes if it is swizzled."
+            f"TMA cannot fill {destination} from {source}; it fills a whole SharedLayout.panels of the same element."
         )
-    row, column = (axis.start for axis in source._axes)
-    corner = [at.view(s32) if isinstance(at, Reg) else at for at in (column // max(1, 8 // source.bits), row)]
-    k.cp_async_bulk_tensor(destination.pointer, (source.tensor_map, corner), barrier)
+    corner = [axis.start for axis in source._axes]
+    MappedTensor(k, source.tensor_map, destination.layout, typed=False).load(destination, corner, barrier)

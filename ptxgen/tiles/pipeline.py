@@ -12,7 +12,7 @@ from ptxgen.layout.nested import Index, ceil_div, is_static
 from ptxgen.signatures import checked
 from ptxgen.tiles.copy import TiledCopy
 from ptxgen.tiles.shared import SharedTile
-from ptxgen.tiles.shared_layout import SharedLayout
+from ptxgen.tiles.shared_layout import SharedLayout, arrange
 from ptxgen.tiles.tensor import GlobalTensor
 from ptxgen.tiles.thread import declared_threads
 
@@ -36,26 +36,14 @@ def _check_feed(strips: Sequence[GlobalTensor], steps: Index, every: Sequence[in
         raise BuildError(f"A run has 1 or more steps, and `every` a number from 1 up for each strip: {steps}, {every}.")
 
 
-def _arrange(layouts: Sequence[SharedLayout], extra: int) -> tuple[list[int], int]:
-    """Where each tile starts, and then the `extra` bytes; and the size of the whole."""
-    if not layouts:
-        raise BuildError("A pipeline takes a list with a SharedLayout for each tile of a stage.")
-    starts = [0]
-    for layout in layouts:
-        starts[-1] += -starts[-1] % layout.alignment
-        starts.append(starts[-1] + layout.nbytes)
-    starts[-1] += -starts[-1] % 16
-    return starts, starts[-1] + extra + -(starts[-1] + extra) % max(layout.alignment for layout in layouts)
-
-
 @checked(BuildError)
 class Pipeline:
-    """Every thread both copies and reads, with one barrier for each step. The strips run along `axis`.
+    """Stages of tiles that `cp.async` fills. Every thread both copies and reads, with one barrier for each step.
 
-    `across` is as for `TiledCopy.row_major`.
+    Each tile is cut from a strip, a global tensor that runs along `axis`. `across` is as for `TiledCopy.row_major`.
     """
 
-    _EXTRA_BYTES = _PRODUCERS = 0
+    _PRODUCERS = 0
 
     def __init__(
         self, k: Builder, layouts: Sequence[SharedLayout], stages: int, threads: int, *, axis: int = 1, across: int = 0
@@ -70,20 +58,25 @@ class Pipeline:
             )
         self._k, self._layouts, self._stages, self._threads, self._axis = k, layouts, stages, threads, axis
         self._across = across
-        self._starts, self._size = _arrange(layouts, self._EXTRA_BYTES)
-        self._memory = k.shared(u8, stages * self._size, align=max(each.alignment for each in layouts), dynamic=True)
-        self._last = (self._memory + (stages - 1) * self._size).address
-        self._stage = k.var(self._memory, name="stage")
         self._refill: Callable[[], None] | None = None
         self._in_loop = self._by_hand = False
+        self._allocate()
+
+    def _allocate(self) -> None:
+        k, (self._starts, self._size) = self._k, arrange(self._layouts)
+        alignment = max(layout.alignment for layout in self._layouts)
+        self._memory = k.shared(u8, self._stages * self._size, align=alignment, dynamic=True)
+        self._last = (self._memory + (self._stages - 1) * self._size).address
+        self._stage = k.var(self._memory, name="stage")
 
     @classmethod
     def stage_bytes(cls, layouts: Sequence[SharedLayout]) -> int:
-        return _arrange(layouts, cls._EXTRA_BYTES)[1]
+        """The shared memory that each stage takes."""
+        return arrange(layouts)[1]
 
     @property
     def tiles(self) -> list[SharedTile]:
-        """Those of the current step, until `advance`."""
+        """The tiles of the current step, until `advance`."""
         return self._tiles(self._stage.get())
 
     def _tiles(self, stage: Ptr[u8]) -> list[SharedTile]:
@@ -110,10 +103,7 @@ class Pipeline:
         wraps = self._stage.address == self._last
         self._stage.set(self._stage + self._size)
         with self._k.if_(wraps):
-            self._wrap()
-
-    def _wrap(self) -> None:
-        self._stage.set(self._memory)
+            self._stage.set(self._memory)
 
     def _require_running(self) -> Callable[[], None]:
         if self._in_loop:

@@ -1,6 +1,7 @@
 """How a tile lies in shared memory."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from attrs import field, frozen
@@ -17,6 +18,10 @@ from ptxgen.tiles.partition import Shape, Table, static_shape
 from ptxgen.tiles.words import VECTOR_BYTES
 
 BANKS_BYTES = 128
+SWIZZLE_SPANS = 128, 64, 32
+"""The row widths, in bytes, that TMA and the tensor cores can swizzle."""
+SWIZZLE_ROWS = 8
+"""A swizzle repeats after this many rows."""
 
 
 @checked(BuildError)
@@ -51,6 +56,31 @@ class SharedLayout:
             return cls(element, layout)
         sizes = min(unit, BANKS_BYTES) // piece, 8 * piece // bits, max(unit, BANKS_BYTES) // piece
         return cls(element, SwizzledLayout(Swizzle(*(size.bit_length() - 1 for size in sizes)), layout))
+
+    @classmethod
+    def panels(cls, element: Any, shape: Shape, swizzle: int | None = None) -> "SharedLayout":
+        """A tile of any width for TMA and `wgmma`: swizzled panels of `swizzle` bytes in a row, one after another.
+
+        By default the panels are the widest of 128, 64 and 32 bytes that divide a row. A tile of one panel is the same
+        as `row_major`.
+        """
+        (rows, columns), bits = static_shape(shape), bits_in_tile(element_of(element))
+        spans = [span for span in SWIZZLE_SPANS if columns * bits % (8 * span) == 0 and swizzle in (None, span)]
+        if not spans:
+            wanted = f"swizzle={swizzle}" if swizzle else "any"
+            raise BuildError(
+                f"A panel is 32, 64 or 128 bytes wide, and rows of {columns} {element} do not divide into {wanted}; "
+                "pad the rows, or use SharedLayout.row_major."
+            )
+        width = 8 * spans[0] // bits
+        panel = cls.row_major(element, (rows, width))
+        if width == columns:
+            return panel
+        if rows % SWIZZLE_ROWS:
+            raise BuildError(f"A tile of several panels has a multiple of {SWIZZLE_ROWS} rows, not {rows}.")
+        assert isinstance(panel.layout, SwizzledLayout)
+        whole = Layout((rows, (width, columns // width)), (width, (1, rows * width)))
+        return cls(element, SwizzledLayout(panel.layout.swizzle, whole))
 
     @classmethod
     def scales(cls, element: Any, shape: Shape) -> "SharedLayout":
@@ -91,19 +121,31 @@ class SharedLayout:
 
     @property
     def tma_swizzle(self) -> int | None:
-        """The `swizzle` of a tensor map whose boxes land in this layout; None if there is none."""
+        """The `swizzle` of a tensor map whose boxes land in this layout; None if TMA cannot write the layout."""
         (rows, columns), swizzle = self.shape, self.byte_swizzle
-        if self.plain != Layout((rows, columns), (columns, 1)):
-            return None
+        if not swizzle.bits:
+            return 0 if self.plain == Layout((rows, columns), (columns, 1)) else None
         span = VECTOR_BYTES << swizzle.bits
-        return (
-            0
-            if not swizzle.bits
-            else span
-            if (swizzle.base, swizzle.shift, columns * self.bits) == (4, 3, 8 * span)
-            else None
-        )
+        fits = span in SWIZZLE_SPANS and columns * self.bits % (8 * span) == 0
+        if not fits or (columns * self.bits > 8 * span and rows % SWIZZLE_ROWS):
+            return None
+        return span if self == SharedLayout.panels(self.element, self.shape, span) else None
+
+    def byte_offset(self, row: int, column: int) -> int:
+        """Where an element is before the swizzle, as TMA and matrix descriptors want it."""
+        return int(self.plain(row, column)) * self.bits // 8
 
     def bit_offsets(self, coordinates: Table, *, swizzled: bool = True) -> Table:
         offsets = (self.layout if swizzled else self.plain)(coordinates[..., 0], coordinates[..., 1])
         return (offsets + 0 * coordinates[..., 0]) * self.bits
+
+
+def arrange(layouts: Sequence[SharedLayout]) -> tuple[list[int], int]:
+    """Where each tile of a stage starts, and the bytes from one stage to the next."""
+    if not layouts:
+        raise BuildError("A pipeline takes a list with a SharedLayout for each tile of a stage.")
+    starts, end = [], 0
+    for layout in layouts:
+        starts.append(end + -end % layout.alignment)
+        end = starts[-1] + layout.nbytes
+    return starts, end + -end % max(layout.alignment for layout in layouts)

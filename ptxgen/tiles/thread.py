@@ -8,11 +8,14 @@ import numpy as np
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.values import Reg
 from ptxgen.errors import BuildError
+from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.isa.types import u32
 from ptxgen.layout.layout import fit
 from ptxgen.layout.nested import Index
 from ptxgen.layout.swizzle import NO_SWIZZLE, Swizzle
 from ptxgen.tiles.partition import Partition, Table
+
+WARPGROUP = 4 * WARP_SIZE
 
 _Value = TypeVar("_Value")
 
@@ -20,6 +23,16 @@ _Value = TypeVar("_Value")
 def declared_threads(k: Builder) -> int | None:
     """Along x, if the kernel fixes its block."""
     return k._emitter.unit.tuning.get("reqntid", (None,))[0]
+
+
+def declared_cluster(k: Builder) -> tuple[int, ...]:
+    """The blocks of a cluster along x, y and z; all 1 if the kernel declares none."""
+    return k._emitter.unit.tuning.get("reqnctapercluster", (1, 1, 1))
+
+
+def uniform(k: Builder, value: Reg[u32]) -> Reg[u32]:
+    """A value that a whole warp shares, in a form that lets ptxas keep it in a uniform register."""
+    return k.shfl("idx", value, 0)
 
 
 class Thread:

@@ -1,4 +1,4 @@
-"""A ring of stages that a producer warp fills by TMA."""
+"""`Pipeline`'s interface over a `Ring` that a producer warp fills by TMA."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -8,26 +8,26 @@ from ptxgen.builder.builder import Builder
 from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
 from ptxgen.errors import BuildError
-from ptxgen.isa.targets import WARP_SIZE
-from ptxgen.isa.types import u8, u32, u64
+from ptxgen.isa.types import u8
 from ptxgen.signatures import checked
 from ptxgen.tiles.copy import tensor_copy
 from ptxgen.tiles.pipeline import Feed, Item, Pipeline
+from ptxgen.tiles.ring import Ring
+from ptxgen.tiles.roles import Roles, default_budgets
+from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.shared_layout import SharedLayout
-
-WARPGROUP = 4 * WARP_SIZE
-_REGISTERS_PER_SM = 64 << 10
+from ptxgen.tiles.thread import WARPGROUP
 
 
 @checked(BuildError)
 class TmaPipeline(Pipeline):
-    """The block has a warpgroup more than `threads`, of which one thread copies. It runs ahead into the next item.
+    """A `Pipeline` that TMA fills: one `Ring`, with `Roles` for `threads` consumers and a producer warpgroup.
 
-    Each stage has an mbarrier that says when it is full, and one that says when every warp is done with it. The kernel
-    must declare `min_blocks=blocks`, by which the producer gives its registers to the others.
+    The producer runs ahead into the next item, and leaves the kernel when the run ends. So a kernel has one such
+    pipeline and runs it once; for more, use `Ring` and `Roles` themselves. The kernel must declare `min_blocks=blocks`.
     """
 
-    _EXTRA_BYTES, _PRODUCERS = 16, WARPGROUP
+    _PRODUCERS = WARPGROUP
 
     def __init__(
         self, k: Builder, layouts: Sequence[SharedLayout], stages: int, threads: int, *, axis: int = 1, blocks: int = 1
@@ -39,100 +39,78 @@ class TmaPipeline(Pipeline):
                 f"not {threads} in {blocks}."
             )
         super().__init__(k, layouts, stages, threads, axis=axis)
-        self._blocks, self._phase, self._is_first_lane = blocks, k.var(u32, 0, name="phase"), k.laneid == 0
-        if self._register_counts() and k._emitter.unit.tuning.get("minnctapersm") != (blocks,):
+        if default_budgets(WARPGROUP, threads, blocks) and k._emitter.unit.tuning.get("minnctapersm") != (blocks,):
             raise BuildError(
                 f"A TMA pipeline with blocks={blocks} shares out the registers by that; "
                 f"declare @kernel(block={threads + WARPGROUP}, min_blocks={blocks})."
             )
-        with k.if_(k.tid.x == 0):
-            for stage in range(stages):
-                k.mbarrier_init(self._barrier(self._memory + stage * self._size, 0), 1)
-                k.mbarrier_init(self._barrier(self._memory + stage * self._size, 1), threads // WARP_SIZE)
-            k.fence_proxy("async")
-        k.bar_sync()
+        self._roles = Roles(k, consumers=threads)
 
-    def _barrier(self, stage: Ptr[u8], which: int) -> Ptr[u64]:
-        """0 is the one for full, and 1 for empty."""
-        return stage.view(u64, self._starts[-1]) + which
+    def _allocate(self) -> None:
+        Pipeline.stage_bytes(self._layouts)  # It refuses a stage with no tiles, which a ring would take.
+        self._ring = Ring(self._k, self._layouts, self._stages, self._threads)
 
-    def _wait(self, which: int, phase: Reg[u32]) -> None:
-        k, barrier = self._k, self._barrier(self._stage, which)
-        with k.loop():
-            k.break_(when=k.mbarrier_try_wait_parity(barrier, phase))
+    @classmethod
+    def stage_bytes(cls, layouts: Sequence[SharedLayout]) -> int:
+        """The shared memory that each stage takes, with its barriers."""
+        return Ring.shared_bytes(layouts, 1)
 
-    def _wrap(self) -> None:
-        super()._wrap()
-        self._phase.set(self._phase ^ 1)
-
-    def _register_counts(self) -> tuple[int, int] | None:
-        """The producer's and the others'; None if all have the most that there is."""
-        each = _REGISTERS_PER_SM // (self._blocks * (self._threads + WARPGROUP)) // 8 * 8
-        producer = 40 if self._threads > WARPGROUP else 24
-        return (producer, each + (each - producer) * WARPGROUP // self._threads // 8 * 8) if each < 248 else None
+    @property
+    def tiles(self) -> list[SharedTile]:
+        """The tiles of the current step, until `advance`."""
+        return self._ring.consumer.tiles
 
     @contextmanager
     def run_each(
         self, items: Callable[[], AbstractContextManager[Item]], feed: Callable[[Item], Feed]
     ) -> Iterator[Item]:
-        k, registers = self._k, self._register_counts()
-        if self._refill is not None or self._blocks == 0:
+        """`run` for each item of the device loop that `with items()` opens."""
+        if self._roles._have_parted:
             raise BuildError(
-                "A TMA pipeline runs once, since its producer then ends; give it all its items in run_each."
+                "A kernel runs one TMA pipeline, once, since its producer then ends; give it all its items in "
+                "run_each, or use Ring and Roles."
             )
-        warp = k.shfl("idx", k.tid.x // WARP_SIZE, 0)  # By this ptxas knows that whole warps branch.
-        with k.if_(warp >= self._threads // WARP_SIZE):
-            k.comment("The producer")
-            if registers:
-                k.setmaxnreg_dec(registers[0])
-            k.ret(when=warp > self._threads // WARP_SIZE)
-            with k.if_(k.elect()[1]), items() as item:
-                self._produce(feed(item))
-            k.ret()
-        k.comment("The consumers")
-        if registers:
-            k.setmaxnreg_inc(registers[1])
-        self._blocks = 0
+        with self._roles.producer(), items() as item:
+            self._produce(feed(item))
+        self._roles._become_consumers()
         with items() as item:
             self._refill = lambda: None
-            self._wait(0, self._phase)
+            self.wait()
             yield item
             self._end_run()
 
     def _produce(self, feed: Feed) -> None:
-        k, cuts = self._k, self._cuts(feed)
-        with k.for_(feed.steps) as step:
-            self._wait(1, self._phase ^ 1)
-            full = self._barrier(self._stage, 0)
-            k.mbarrier_arrive_expect_tx(
-                full, sum(each.shape[0] * each.shape[1] * each.bits // 8 for each in self._layouts)
-            )
-            for (strip, layout, every), tile in zip(cuts, self.tiles, strict=True):
-                tensor_copy(k, self._tile(strip, layout, step // every), tile, full)
-            self._turn()
+        cuts, ring = self._cuts(feed), self._ring
+        with self._k.for_(feed.steps) as step, ring.fill(ring._tile_bytes) as tiles:
+            for (strip, layout, every), tile in zip(cuts, tiles, strict=True):
+                tensor_copy(self._k, self._tile(strip, layout, step // every), tile, tile.barrier)
 
     def hold(self) -> Ptr[u8]:
         """Go on to the next stage without waiting for it or giving this one up. `release` takes the result."""
-        held, self._by_hand = self._stage.get(), True
-        self._turn()
+        held, self._by_hand = self.tiles[0].pointer, True
+        self._ring.consumer.advance()
         return held
 
     def wait(self) -> None:
-        self._wait(0, self._phase)
+        """Wait until the current stage is full."""
+        self._ring.consumer.wait()
 
     def release(self, held: Ptr[u8], when: Reg[Any] | None = None) -> None:
-        self._k.bar_warp_sync()
-        when = self._is_first_lane if when is None else when & self._is_first_lane
-        with self._k.if_(when):
-            self._k.mbarrier_arrive(self._barrier(held, 1))
+        """Give back the stage that `hold` returned."""
+        ring = self._ring
+        ring.consumer._release((held.address - ring._memory.address) // ring._stage_bytes, when)
+
+    def _leave_stage(self) -> None:
+        self._require_running()
+        self._ring.consumer.release()
+        self._ring.consumer.advance()
 
     def advance(self) -> None:
-        self._require_running()
-        self.release(self._stage)
-        self._turn()
+        """Give this step's stage back, and wait for the next step's tiles."""
+        self._leave_stage()
         self.wait()
 
     def finish(self) -> None:
-        self._require_running()
+        """Give the last step's stage back. It must be called once in each run."""
+        self._leave_stage()
         self._refill = None
-        self.release(self.hold())

@@ -16,8 +16,9 @@ def warpgroup_loop(
     k: Builder, plan: Plan, pipeline: TmaPipeline, matrices: Sequence[Matrix], work: Work
 ) -> list[Fragment]:
     """A step's products are started before the last step's are waited for, except at the end of a run."""
-    mma = WarpgroupMma(plan.options.tile_m, plan.options.tile_n).get_slice(k)
-    parts = [mma.zeros(plan.atom.elements["c"].name) for _ in matrices[1:]]
+    shape = plan.options.tile_m, plan.options.tile_n, plan.options.tile_k
+    mma = WarpgroupMma((plan.a.element, plan.b.element), shape, plan.threads // 128).get_slice(k)
+    parts = [mma.zeros() for _ in matrices[1:]]
     totals, steps = Totals(k, plan, matrices, work, parts), plan.trip_k // plan.options.tile_k
     trips_left, before = k.var(work.trips, name="trips_left"), k.var(pipeline.tiles[0].pointer, name="stage_before")
     with k.loop():
@@ -25,7 +26,8 @@ def warpgroup_loop(
             if step:
                 pipeline.wait()
             a, *weights = pipeline.tiles
-            mma.start(parts, a, weights, keep=bool(step) or not plan.run)
+            for part, b in zip(parts, weights, strict=True):
+                mma.start(part, a, b, add=bool(step) or not plan.run, commit=part is parts[-1])
             held = pipeline.hold()
             if step or not plan.run:
                 k.wgmma_wait_group(1)
