@@ -98,3 +98,13 @@ def smollm2():
         pytest.skip(f"SmolLM2 cannot be downloaded: {type(error).__name__}")
     with safe_open(path, framework="numpy") as file:
         yield file.get_tensor
+
+
+@pytest.fixture
+def runners(monkeypatch):
+    """The loaded launch records that run during the test, in order."""
+    from ptxgen.ops.launching import Runner
+
+    seen, values = [], Runner.values
+    monkeypatch.setattr(Runner, "values", lambda self, *given: seen.append(self) or values(self, *given))
+    return seen

@@ -13,10 +13,12 @@ import triton_casts
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ptxgen import Program, Simulator, kernels, ops
+from ptxgen import Program, Simulator, ops
 from ptxgen.formats import Scheme, get_scheme, to_numpy
 from ptxgen.isa.targets import get_target
-from ptxgen.kernels.cast.plan import Plan, plan_dequantize, plan_quantize
+from ptxgen.kernels.cast import dequantize, quantize
+from ptxgen.kernels.cast.plan import dequantize_launch, quantize_launch
+from ptxgen.kernels.launch import Launch
 from ptxgen.toolchain.ptxas import assemble
 from ptxgen.toolchain.sass import disassemble, opcodes_by_kernel
 
@@ -43,10 +45,10 @@ class Case(NamedTuple):
         return f"{self.source},granularity=32x32" if self.source in ("e4m3", "e2m1") else None
 
     @property
-    def plan(self) -> Plan:
+    def launch(self) -> Launch:
         if self.source is None:
-            return plan_dequantize(self.scheme, "bf16", SHAPE)
-        return plan_quantize(self.scheme, self.quantised or self.source, SHAPE)
+            return dequantize_launch(self.scheme, "bf16", SHAPE)
+        return quantize_launch(self.scheme, self.quantised or self.source, SHAPE, self.scheme.two_level)
 
 
 CASES = [
@@ -75,13 +77,11 @@ def _cost(program: Program, target: str, values_per_thread: float) -> Cost:
 
 
 def _program(case: Case, target: str) -> Program:
-    if case.source is None:
-        return kernels.dequantize.build(target, **case.plan.params)
-    return kernels.quantize.build(target, **case.plan.params, calibrated=case.scheme.two_level)
+    return case.launch.build(target)
 
 
 def ours(case: Case, target: str) -> Cost:
-    tile = case.plan.tile
+    tile = (quantize if case.source else dequantize).tile_of(**case.launch.params)
     return _cost(_program(case, target), target, tile.rows * tile.columns / tile.threads)
 
 

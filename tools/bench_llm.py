@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ptxgen import Program, Simulator, kernels
-from ptxgen.diagnostics.trial import Trial
+from ptxgen.diagnostics.trial import LibraryTrial
 from ptxgen.diagnostics.workloads import WORKLOADS
 from ptxgen.isa.targets import WARP_SIZE, get_target
 from ptxgen.kernels.llm.decode import step_keys
@@ -157,19 +157,18 @@ def theirs(case: Case, target: str) -> Cost:
     return min((_cost(case, built, target) for built in peers(case, target)), key=lambda cost: cost.usual)
 
 
-def _trial(case: Case, *shape: int, **params: Any) -> Trial:
+def _trial(case: Case, *shape: int, **params: Any) -> LibraryTrial:
     kernel, chip = kernels.CATALOGUE[case.kernel], nearest_chip(get_target("sm_120a")).with_sms(1)
-    launch = WORKLOADS[case.kernel].make(chip, kernel.defaults | case.params | params, *shape)
-    program = kernel.build(chip.target, **launch.params)
-    return Trial(program, launch.arguments, launch.reference(), launch.grid, launch.tolerance)
+    return WORKLOADS[case.kernel].job(kernel, chip, kernel.defaults | case.params | params, shape).trial(chip.target)
 
 
 def agree(case: Case) -> bool:
     """Whether Triton's kernel gives the result that ours does, on the simulator."""
     sim, peer = Simulator(), next(peers(case, "sm_120a"))
     trial = _trial(case, *{"fmha_prefill": (3, 140), "fmha_decode": (140,)}.get(case.kernel, (2, WIDTH)))
-    given: Any = trial.arguments
-    expected = trial.run(sim)[0]
+    named = {**trial.launch.arguments, **trial.given}
+    given: Any = [named.get(argument.name) for argument in trial.program.manifest.arguments]
+    expected = trial.run(sim)["out"]
     out = np.zeros(expected.shape, np.float32 if case.kernel == "fmha_decode" else expected.dtype)
     rest, grid = {
         "fmha_prefill": ([*given[1:5], 3, 140, given[-1]], (32,)),

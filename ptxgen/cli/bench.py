@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ptxgen.cli.resolve import AsJson, DeviceName, Params, build, catalogue, say, sizes
+from ptxgen.cli.resolve import AsJson, DeviceName, Params, build, say, sizes
 from ptxgen.cli.workloads import made_up
 from ptxgen.errors import InputError, NoGpuError
 from ptxgen.ir.program import Argument, Manifest
 
 if TYPE_CHECKING:
-    from ptxgen.diagnostics.workloads.base import Launch, Peer
+    from ptxgen.diagnostics.workloads.base import Job, Peer
     from ptxgen.runtime.cuda import Gpu
 
 
@@ -31,28 +31,35 @@ def bench(
 ) -> None:
     """Time a kernel on a GPU with events, warm-up and a cold L2 cache, beside torch where it has the operation."""
     from ptxgen.diagnostics.trial import on_device
+    from ptxgen.diagnostics.workloads import WORKLOADS
+    from ptxgen.ops.launching import chip_of, runner_for
     from ptxgen.runtime.timing import time_on
 
     gpu = _gpu(device)
     program = build(kernel, gpu.target, params)
     manifest = program.manifest
     assert manifest
-    launch, size = _launch(gpu, kernel, manifest, params, shape, grid, arguments or [])
-    if launch.params:
-        program = catalogue()[kernel].build(gpu.target, **{**manifest.params, **launch.params})
-    values = on_device(gpu, launch.arguments)
-    times = {manifest.entry: time_on(gpu, gpu.load(program).prepare(*values, grid=launch.grid), runs)}
-    if peer := _peer(launch, values):
+    job, size = None, list[int]()
+    if kernel in WORKLOADS and not (grid or arguments):
+        job, size = made_up(kernel, chip_of(gpu), manifest, params, shape)
+        given, runner = {name: on_device(gpu, x) for name, x in job.given.items()}, runner_for(gpu, job.launch)
+        work = runner.function.prepare(*(values := runner.values(given)), grid=job.launch.grid)
+    else:
+        blocks = _own_grid(manifest, shape, grid, arguments or [])
+        values = [on_device(gpu, x) for x in map(_argument, manifest.arguments, arguments or [])]
+        work = gpu.load(program).prepare(*values, grid=blocks)
+    times, operations = {manifest.entry: time_on(gpu, work, runs)}, job.operations if job else 0
+    if job and (peer := _peer(job, given)):
         times[f"torch {peer[0]}"] = time_on(gpu, peer[1], runs)
 
     moved = sum(getattr(value, "nbytes", 0) for value in values)
     if as_json:
-        report = {"device": str(gpu), "shape": size, "runs": runs, "bytes": moved, "operations": launch.operations}
+        report = {"device": str(gpu), "shape": size, "runs": runs, "bytes": moved, "operations": operations}
         print(json.dumps(report | {"microseconds": {name: each._asdict() for name, each in times.items()}}, indent=2))
         return
     print(f"On {gpu}{f', at {size}' * bool(size)}: the median of {runs} runs, each with a cold L2 cache")
     for name, (median, fastest, slowest) in times.items():
-        amount, unit = (launch.operations / 1e6, "TFLOP/s") if launch.operations else (moved / 1e3, "GB/s")
+        amount, unit = (operations / 1e6, "TFLOP/s") if operations else (moved / 1e3, "GB/s")
         rate = f"  {amount / median:.4g} {unit}" if median else ""
         print(f"{name:<28}{median:10.1f} µs ({fastest:.1f} to {slowest:.1f}){rate}")
 
@@ -72,19 +79,12 @@ def _gpu(name: str | None) -> "Gpu":
     return gpu
 
 
-def _launch(
-    gpu: "Gpu", kernel: str, manifest: Manifest, params: Params, shape: str | None, grid: str | None, texts: list[str]
-) -> "tuple[Launch, list[int]]":
-    from ptxgen.diagnostics.workloads import WORKLOADS
-    from ptxgen.diagnostics.workloads.base import Launch
-    from ptxgen.ops.product import chip_of
-
-    if kernel in WORKLOADS and not (grid or texts):
-        return made_up(kernel, chip_of(gpu), manifest, params, shape)
+def _own_grid(manifest: Manifest, shape: str | None, grid: str | None, texts: list[str]) -> list[int]:
+    """The grid of a kernel that has no workload, once the command line is known to give all its arguments."""
     if shape or not grid or len(texts) != len(manifest.arguments) or 0 in (blocks := sizes("--grid", grid)):
         names = " ".join(f"--arg {argument.name.upper()}" for argument in manifest.arguments)
         raise InputError(f"Say how to launch {manifest.entry}, without --shape: --grid BLOCKS {names}")
-    return Launch(list(map(_argument, manifest.arguments, texts)), blocks), []
+    return blocks
 
 
 def _argument(argument: Argument, text: str) -> object:
@@ -102,15 +102,16 @@ def _argument(argument: Argument, text: str) -> object:
         raise InputError(f"The argument {argument.name} takes {wanted}, not {text!r}.") from None
 
 
-def _peer(launch: "Launch", values: list[Any]) -> "Peer | None":
-    if launch.peer is None:
+def _peer(job: "Job", given: dict[str, Any]) -> "Peer | None":
+    if job.peer is None:
         return None
     try:
         import torch
 
         if not torch.cuda.is_available():
             raise RuntimeError("this build of it has no CUDA")
-        peer = launch.peer(torch, *(torch.from_dlpack(x) if hasattr(x, "__dlpack__") else x for x in values))
+        tensors = {name: torch.from_dlpack(x) if hasattr(x, "__dlpack__") else x for name, x in given.items()}
+        peer = job.peer(torch, **tensors)
         peer[1]()
     except (ImportError, RuntimeError, AttributeError, ValueError) as error:
         say(f"torch is left out: {str(error).splitlines()[0]}")

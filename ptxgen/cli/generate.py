@@ -35,7 +35,7 @@ def generate(
 ) -> None:
     """Answer a prompt with a language model that runs on the library's PTX alone."""
     from ptxgen.checkpoints import Checkpoint
-    from ptxgen.kernels.llm.setups import check_sampling
+    from ptxgen.kernels.llm.launches import check_sampling
     from ptxgen.models import Chat, Decoder
     from ptxgen.models.architecture import Architecture
 

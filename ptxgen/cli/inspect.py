@@ -14,12 +14,12 @@ from ptxgen.cli.resolve import AsJson, Params, asked_for, catalogue, program_of
 from ptxgen.cli.workloads import made_up, shape_for
 from ptxgen.errors import InputError
 from ptxgen.ir.program import Program
-from ptxgen.isa.targets import DEFAULT_TARGET, Target, as_dim3, get_target
+from ptxgen.isa.targets import DEFAULT_TARGET, get_target
 from ptxgen.toolchain.census import Census, take_census
 from ptxgen.toolchain.chips import CHIPS, Chip, get_chip
 
 if TYPE_CHECKING:
-    from ptxgen.kernels.gemm.launch import Launch
+    from ptxgen.kernels.gemm.launch import Tiling
 
 Report = dict[str, Any]
 _RUNNERS_UP = 4
@@ -94,13 +94,12 @@ def _modelled(name: str, program: Program, chip: Chip, params: Params, shape: st
     assert manifest
     head = {"gpu": chip.name, "sms": chip.sms, "shape": (size := shape_for(name, shape))}
     if not isinstance(kernel, Gemm):
-        launch, _ = made_up(name, chip, manifest, params, shape)
-        moved = sum(getattr(argument, "nbytes", 0) for argument in launch.arguments)
-        bounds = {"memory": moved / chip.memory_gb_per_s / 1e3, "tensor": launch.operations / chip.half_rate / 1e6}
-        blocks = math.prod(as_dim3("grid", launch.grid, 0, Target.max_grid))
+        job, _ = made_up(name, chip, manifest, params, shape)
+        moved = sum(getattr(argument, "nbytes", 0) for argument in job.given.values())
+        bounds = {"memory": moved / chip.memory_gb_per_s / 1e3, "tensor": job.operations / chip.half_rate / 1e6}
+        blocks = math.prod(job.launch.grid)
         model = {"blocks": blocks, "traffic": {"memory": moved}, "bounds": {k: v for k, v in bounds.items() if v}}
-        program = kernel.build(chip.target, **{**manifest.params, **launch.params})
-        return program, head | model | {"binds": max(bounds, key=bounds.__getitem__)}
+        return job.launch.build(chip.target), head | model | {"binds": max(bounds, key=bounds.__getitem__)}
     options: Any = asked_for(kernel, manifest, params)
     best, *others = candidates(Options(**options), Problem(*size).checked(), chip)
     found = estimate(best, chip)
@@ -109,7 +108,7 @@ def _modelled(name: str, program: Program, chip: Chip, params: Params, shape: st
     return kernel.build(chip.target, **asdict(best.plan.options)), head | model
 
 
-def _schedule(launch: "Launch") -> str:
+def _schedule(launch: "Tiling") -> str:
     options, split = launch.plan.options, f", {launch.split_tiles} split along K" * bool(launch.split_tiles)
     tile = f"{options.tile_m}x{options.tile_n}x{options.tile_k}"
     return f"{tile}, {options.stages} stages by {options.pipeline}, {launch.tiles} tiles on {launch.grid} blocks{split}"

@@ -7,7 +7,7 @@ from ptxgen.errors import InputError
 from ptxgen.ir.program import Manifest
 
 if TYPE_CHECKING:
-    from ptxgen.diagnostics.workloads.base import Launch
+    from ptxgen.diagnostics.workloads.base import Job
     from ptxgen.toolchain.chips import Chip
 
 
@@ -23,11 +23,12 @@ def shape_for(kernel: str, text: str | None) -> list[int]:
 
 def made_up(
     kernel: str, chip: "Chip", manifest: Manifest, params: Params, shape: str | None
-) -> "tuple[Launch, list[int]]":
+) -> "tuple[Job, list[int]]":
     from ptxgen.diagnostics.workloads import WORKLOADS
 
     size = shape_for(kernel, shape)
     try:
-        return WORKLOADS[kernel].make(chip, asked_for(catalogue()[kernel], manifest, params), *size), size
+        found = catalogue()[kernel]
+        return WORKLOADS[kernel].job(found, chip, asked_for(found, manifest, params), size), size
     except (MemoryError, OverflowError):
         raise InputError(f"A shape of {size} does not fit in memory; choose a smaller one.") from None

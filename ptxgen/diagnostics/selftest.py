@@ -26,12 +26,8 @@ class Outcome(NamedTuple):
 
 
 def _library_trial(kernel: Kernel, target: Target) -> Trial:
-    workload, manifest = WORKLOADS[kernel.name], kernel.build(target).manifest
-    assert manifest
-    launch = workload.make(nearest_chip(target), manifest.params, *workload.to_try)
-    return Trial(
-        kernel.build(target, **launch.params), launch.arguments, launch.reference(), launch.grid, launch.tolerance
-    )
+    workload = WORKLOADS[kernel.name]
+    return workload.job(kernel, nearest_chip(target), kernel.defaults, workload.to_try).trial(target)
 
 
 def _library_trials(target: Target) -> Trials:

@@ -1,7 +1,7 @@
 """One launch of the self-test, with what the host expects of it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from attrs import field, frozen
@@ -9,25 +9,17 @@ from numpy.typing import NDArray
 
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import Dims
-from ptxgen.kernels.gemm.launch import Boxes
-from ptxgen.ops.product import encode_map
+from ptxgen.kernels.launch import Launch
+from ptxgen.ops import launching
 from ptxgen.runtime.compare import Expectation
 from ptxgen.runtime.device import Device
 
-Results = Mapping[int, NDArray[Any]]
-"""By the position of their arguments."""
+Results = Mapping[Any, NDArray[Any]]
+"""Arrays by the position of their argument, or for a library kernel by its name."""
 
 
-class MapOf(NamedTuple):
-    """As an argument, a tensor map of the one at `position`."""
-
-    position: int
-    boxes: Boxes
-
-
-def on_device(device: Device, arguments: Sequence[object]) -> list[Any]:
-    values = [device.array(x) if isinstance(x, np.ndarray) else x for x in arguments]
-    return [encode_map(device, values[x.position], x.boxes) if isinstance(x, MapOf) else x for x in values]
+def on_device(device: Device, value: object) -> Any:
+    return device.array(value) if isinstance(value, np.ndarray) else value
 
 
 @frozen(eq=False)
@@ -43,7 +35,7 @@ class Trial:
     plain: Callable[[NDArray[Any]], NDArray[Any]] = field(default=lambda values: values)
 
     def run(self, device: Device) -> Results:
-        values = on_device(device, self.arguments)
+        values = [on_device(device, value) for value in self.arguments]
         device.load(self.program).launch(*values, grid=self.grid)
         return {position: values[position].numpy() for position in self.expected}
 
@@ -57,6 +49,19 @@ class Trial:
             if difference := Expectation(name, values, 0, slack).difference(results[position]):
                 return f"Argument {position}: {difference}"
         return None
+
+
+@frozen(eq=False, kw_only=True)
+class LibraryTrial(Trial):
+    """A trial of a library kernel, which runs its launch record on the arrays `given`."""
+
+    launch: Launch
+    given: Mapping[str, Any]
+
+    def run(self, device: Device) -> Results:
+        values = {name: on_device(device, value) for name, value in self.given.items()}
+        launching.run(device, self.launch, values)
+        return {name: values[name].numpy() for name in self.expected}
 
 
 Trials = dict[str, Callable[[], Trial]]

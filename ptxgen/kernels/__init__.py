@@ -1,8 +1,8 @@
 """The kernel library. `docs/kernels.md` gives each kernel's arguments and grid."""
 
 from ptxgen.builder.kernel import Kernel
-from ptxgen.kernels.cast.dequantize import dequantizer, relayout_scales
-from ptxgen.kernels.cast.quantize import absmax, quantizer
+from ptxgen.kernels.cast.dequantize import dequantize, dequantizer, relayout_scales
+from ptxgen.kernels.cast.quantize import absmax, quantize, quantizer
 from ptxgen.kernels.gemm.kernel import (
     ffn,
     gemm_bf16,
@@ -54,14 +54,12 @@ __all__ = [
     "swiglu",
 ]
 
-quantize = quantizer("quantize", "Quantise floats, or quantised values again, to any scheme.", "mxfp8")
 quantize_nvfp4 = quantizer("quantize_nvfp4", "Quantise to packed e2m1, with interleaved e4m3 scales.", "nvfp4")
 per_token_cast = quantizer(
     "per_token_cast",
     "Quantise each row in groups, as DeepSeek's TileKernels does.",
     "e4m3,granularity=128,recipe=tilekernels",
 )
-dequantize = dequantizer("dequantize", "Restore the values of any scheme to floats.", "mxfp8")
 dequantize_nvfp4 = dequantizer("dequantize_nvfp4", "Restore NVFP4, with interleaved scales, to floats.", "nvfp4")
 
 CATALOGUE: dict[str, Kernel] = {name: globals()[name] for name in __all__ if name != "CATALOGUE"}

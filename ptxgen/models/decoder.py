@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ptxgen.checkpoints import Checkpoint
 from ptxgen.errors import InputError, TargetError, unknown
-from ptxgen.kernels.llm import setups
+from ptxgen.kernels.llm.launches import check_sampling
 from ptxgen.models.architecture import Architecture
 from ptxgen.models.forward import Forward, Sampling, cache_shape
 from ptxgen.models.weights import Loader, checked_bytes
@@ -111,7 +111,7 @@ class Decoder:
 
         At a temperature of 0 each is the likeliest. The last that it yields is not yet in the cache.
         """
-        setups.check_sampling(*(sampling := Sampling(seed, temperature, top_k, top_p)))
+        check_sampling(*(sampling := Sampling(seed, temperature, top_k, top_p)))
         if not isinstance(stop, Collection) or not all(isinstance(token, numbers.Integral) for token in stop):
             raise InputError(f"stop is a list or a set of tokens as numbers, such as a Chat's stop; not {stop!r}.")
         return self._generate(self._checked(tokens), _whole("max_tokens", max_tokens, 0, 2**31), stop, sampling)
@@ -140,7 +140,7 @@ class Decoder:
                 f"{len(ids)} tokens after {self._length} are past the context length of {self.context}; shorten them, "
                 f"reset the decoder, or make it with a longer context, of up to {self._sizes.context}."
             )
-        return ids.astype(np.uint32)
+        return ids.astype(np.int32)
 
     def _feed(self, ids: NDArray[Any], sampling: Sampling) -> Array:
         if len(ids) == 1:

@@ -7,16 +7,14 @@ import numpy as np
 from ptxgen import ops
 from ptxgen.formats.schemes import get_scheme
 from ptxgen.isa.table import exists_on
-from ptxgen.kernels.llm import setups
 from ptxgen.models.architecture import Architecture
 from ptxgen.models.weights import Layer, Matrix, Norm, Weights
-from ptxgen.ops.buffers import known_buffers
-from ptxgen.ops.dispatch import Epilogue, run_matmul
-from ptxgen.ops.homes import ON_DEVICE
-from ptxgen.ops.loading import loaded
-from ptxgen.ops.product import chip_of
+from ptxgen.ops.launching import Workspace, chip_of
+from ptxgen.ops.llm.attention import run_fmha_decode, run_fmha_prefill
+from ptxgen.ops.llm.sampling import choose
+from ptxgen.ops.product.dispatch import Epilogue, run_matmul
+from ptxgen.ops.results import Wanted
 from ptxgen.ops.tensor import QuantizedTensor
-from ptxgen.ops.workspace import Workspace
 from ptxgen.runtime.array import Array
 from ptxgen.runtime.device import Device
 from ptxgen.tiles.atoms import MmaAtom
@@ -44,106 +42,61 @@ class Forward:
     def __init__(
         self, architecture: Architecture, weights: Weights, context: int, device: Device, *, narrow_prefill: bool
     ) -> None:
-        self._sizes, self._weights, self._context, self._device = architecture, weights, context, device
+        self._sizes, self._weights = architecture, weights
         self._narrows = narrow_prefill and exists_on(MmaAtom("m16n8k64.e2m1.4X.ue4m3").spelling, device.target)
-        self._caches = [[device.empty(cache_shape(architecture, context), _BF16) for _ in "kv"] for _ in weights.layers]
+        shape = 1, *cache_shape(architecture, context)
+        self._caches = [(device.empty(shape, _BF16), device.empty(shape, _BF16)) for _ in weights.layers]
         self._frequencies = device.array(np.array(architecture.frequencies, np.float32))
-        self._heads = architecture.heads, architecture.kv_heads, architecture.head, context
-        self._decode = setups.fmha_decode(*self._heads, chip_of(device).sms)
-        self._workspace = Workspace(device, ON_DEVICE)
-        self._workspace.holding(0, max(self._decode.counters, _COUNTERS_PER_SM * chip_of(device).sms))
-        self.position, self.token = device.zeros(1, "u32"), device.zeros(1, "u32")
-
-    def _launch(self, setup: setups.Setup, *arguments: object) -> None:
-        loaded(self._device, setup.kernel, **setup.params).launch(*arguments, grid=setup.grid)
-
-    def _rows(self, tokens: int, width: int) -> Array:
-        return ON_DEVICE.empty(self._device, (tokens, width), _BF16)
+        norms = [norm for layer in weights.layers for norm in (layer.attention_norm, layer.ffn_norm)]
+        self._tensor_scales = {norm: float(norm.scale.numpy()[0]) for norm in norms if self._narrows}
+        self._workspace = Workspace(device)
+        self._workspace.holding(0, _COUNTERS_PER_SM * chip_of(device).sms)
+        self.position, self.token = device.zeros(1, "u32"), device.zeros(1, "s32")
 
     def _scheme_for(self, weight: Matrix, tokens: int) -> str | None:
-        """That in which rows meet the weight on block-scaled tensor cores, if they do."""
+        """The scheme in which rows meet this weight on block-scaled tensor cores; None if they stay bf16."""
         if not (self._narrows and tokens > 1 and isinstance(weight, QuantizedTensor)):
             return None
         return ("nvfp4" if weight.scheme.two_level else "mxfp8") if weight.scheme.layout == "interleaved" else None
 
-    def _normed(self, x: Array, norm: Norm, scheme: str | None = None) -> Any:
-        if scheme is None:
-            buffers: list[Any] = [result := self._rows(*x.shape), 0, 0]
-        else:
-            data, scales = (
-                ON_DEVICE.empty(self._device, sizes, np.dtype(dtype))
-                for sizes, dtype in known_buffers(get_scheme(scheme), x.shape)[:2]
-            )
-            self._device.clear(scales)
-            buffers = [data, scales, norm.scale]
-            parts = tuple(buffers[: 2 + get_scheme(scheme).two_level])
-            result = QuantizedTensor(get_scheme(scheme).text, x.shape, "bf16", parts, ON_DEVICE, self._device)  # type: ignore[assignment]
-        self._launch(
-            setups.rmsnorm(x.shape[0], x.shape[1], out_dtype=scheme),
-            *buffers,
-            0,
-            x,
-            0,
-            norm.weight,
-            x.shape[0],
-            self._sizes.eps,
-        )
-        return result
-
-    def _product(self, x: Any, weight: Matrix, **epilogue: Any) -> Array:
-        if isinstance(x, Array) and (scheme := self._scheme_for(weight, x.shape[0])):
+    def _product(self, x: Any, weight: Matrix, norm: Norm | None = None, dtype: str = "bf16", **more: Any) -> Array:
+        """`x @ weight.T`, after a norm of x if one is given. `more` is the rest of the epilogue."""
+        scheme, eps = self._scheme_for(weight, x.shape[0]), self._sizes.eps
+        if scheme and norm:
+            scale = self._tensor_scales.get(norm) if get_scheme(scheme).two_level else None
+            x = ops.rmsnorm(x, norm.weight, eps=eps, out_scheme=scheme, global_scale=scale)
+        elif scheme:
             x = ops.quantize(x, scheme)
-        return run_matmul(x, weight, Epilogue(**epilogue), workspace=self._workspace)
+        elif norm:
+            more |= {"norm_weight": norm.weight, "eps": eps}
+        return run_matmul(x, weight, Epilogue(**more), Wanted(dtype))
 
-    def _attend(self, qkv: Array, layer: Layer, cache: list[Array]) -> Array:
-        (tokens, stride), sizes, context = qkv.shape, self._sizes, self._context
-        q, out = (self._rows(tokens, sizes.heads * sizes.head) for _ in range(2))
-        rope = setups.rope_cache(tokens, *self._heads, norm=sizes.norms_heads)
-        self._launch(
-            rope,
-            q,
-            *cache,
-            qkv,
-            *(layer.head_norms or (0, 0)),
-            self._frequencies,
-            self.position,
-            tokens,
-            stride,
-            context,
-            sizes.eps,
-        )
+    def _attend(self, qkv: Array, layer: Layer, cache: tuple[Array, Array]) -> Array:
+        (tokens, width), sizes, position = qkv.shape, self._sizes, self.position
+        q_weight, k_weight = layer.head_norms or (None, None)
+        rows, norms = qkv.view(_BF16, (1, tokens, width)), {"q_weight": q_weight, "k_weight": k_weight}
+        q = ops.rope_cache(rows, *cache, self._frequencies, position, eps=sizes.eps, **norms)
         if tokens == 1:
-            setup, rest = self._decode, (*self._workspace.holding(self._decode.partials, self._decode.counters), 1)
+            out = run_fmha_decode(q.view(_BF16, q.shape[1:]), *cache, position, None, added=1)
         else:
-            setup, rest = setups.fmha_prefill(tokens, *self._heads), (0, tokens, tokens)
-        self._launch(setup, out, q, *cache, self.position, *rest, context, sizes.head**-0.5)
-        return out
+            out = run_fmha_prefill(q, *cache, position, None, True, None, False, added=tokens)
+        return out.view(_BF16, (tokens, sizes.heads * sizes.head))
 
     def layer(self, x: Array, number: int) -> Array:
-        layer, tokens = self._weights.layers[number], x.shape[0]
-        qkv = self._product(self._normed(x, layer.attention_norm, self._scheme_for(layer.qkv, tokens)), layer.qkv)
+        layer = self._weights.layers[number]
+        qkv = self._product(x, layer.qkv, layer.attention_norm)
         x = self._product(self._attend(qkv, layer, self._caches[number]), layer.out, residual=x)
-        normed = self._normed(x, layer.ffn_norm, self._scheme_for(layer.gate, tokens))
-        hidden = self._product(normed, layer.gate, activation="silu", up=layer.up)
+        hidden = self._product(x, layer.gate, layer.ffn_norm, activation="silu", up=layer.up)
         return self._product(hidden, layer.down, residual=x)
 
     def run(self, ids: Array, sampling: Sampling) -> Array:
-        """Gives the logits."""
-        (tokens,), sizes, weights = ids.shape, self._sizes, self._weights
-        x = self._rows(tokens, sizes.hidden)
-        self._launch(setups.embedding(tokens, sizes.hidden), x, weights.embedding, ids, tokens, sizes.vocabulary)
-        for number in range(len(weights.layers)):
-            x = self.layer(x, number)
-        last = x.view(_BF16, (1, sizes.hidden), (tokens - 1) * sizes.hidden * _BF16.itemsize)
-        logits = self._product(self._normed(last, weights.norm), weights.output, out_dtype="f32")
-        choose, settings = (setups.sample, sampling) if sampling.temperature else (setups.argmax, ())
-        self._launch(
-            choose(1, sizes.vocabulary, advance=True),
-            self.token,
-            logits,
-            self.position,
-            sizes.vocabulary,
-            tokens,
-            *settings,
-        )
+        """Take the tokens `ids` through the model, and return the logits of what follows the last."""
+        (tokens,), hidden, weights = ids.shape, self._sizes.hidden, self._weights
+        with self._workspace:
+            x = ops.embedding(ids, weights.embedding)
+            for number in range(len(weights.layers)):
+                x = self.layer(x, number)
+            last = x.view(_BF16, (1, hidden), (tokens - 1) * hidden * _BF16.itemsize)
+            logits = self._product(last, weights.output, weights.norm, "f32")
+            choose(logits, self.position, sampling if sampling.temperature else None, self.token, None, advance=tokens)
         return logits

@@ -2,12 +2,13 @@
 
 import sys
 
+from ptxgen.ops import tracing
 from ptxgen.ops.cast import dequantize, quantize
-from ptxgen.ops.linear import ffn, matmul
 from ptxgen.ops.llm.attention import fmha_decode, fmha_prefill, rope_cache
 from ptxgen.ops.llm.pointwise import elementwise
 from ptxgen.ops.llm.rows import embedding, rmsnorm, swiglu
 from ptxgen.ops.llm.sampling import argmax, sample
+from ptxgen.ops.product.linear import ffn, matmul
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.ops.tile_casts import per_block_cast, per_channel_cast, per_token_cast
 
@@ -35,7 +36,7 @@ __all__ = [
 
 def register_with_torch() -> None:
     """Define `torch.ops.ptxgen`. That is done already if torch was imported first, or has traced an operation."""
-    from ptxgen.ops import torch_llm, torch_ops  # noqa: F401
+    tracing.register()
 
 
 if "torch" in sys.modules:

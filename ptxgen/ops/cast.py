@@ -1,27 +1,27 @@
 """Quantising, and back."""
 
+from __future__ import annotations
+
 import math
 import numbers
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptxgen import kernels
 from ptxgen.errors import InputError
-from ptxgen.formats.dtypes import as_dtype, float_name
+from ptxgen.formats.dtypes import float_name
 from ptxgen.formats.schemes import SCHEMES, Scheme, get_scheme
-from ptxgen.kernels.cast.plan import Plan, plan_dequantize, plan_quantize, scale_matrix
+from ptxgen.kernels.cast.plan import absmax_launch, dequantize_launch, needs_maxima, quantize_launch, scale_matrix
 from ptxgen.kernels.cast.recipes import least_tensor_scale
 from ptxgen.kernels.cast.source import Source
-from ptxgen.ops.buffers import has_padding, known_buffers
-from ptxgen.ops.homes import IN_TORCH, OnDevice, describe, is_traced, locate, on_stream_of
-from ptxgen.ops.loading import loaded
+from ptxgen.ops import tracing
+from ptxgen.ops.buffers import has_padding
+from ptxgen.ops.call import Call, Given, named_buffers
 from ptxgen.ops.tensor import QuantizedTensor, require_quantized
+from ptxgen.ops.tracing import DType, Tensor, is_traced, torch_op
 from ptxgen.runtime.device import Device
 
-_F32 = np.dtype(np.float32)
-_plan_quantize, _plan_dequantize = lru_cache(4096)(plan_quantize), lru_cache(4096)(plan_dequantize)
+_BUFFERS = "data", "scales", "tensor_scale"
 
 
 class Options(NamedTuple):
@@ -39,91 +39,85 @@ def quantize(
     global_scale: float | None = None,
     absmax: float | None = None,
     seed: int | None = None,
+    out: QuantizedTensor | None = None,
     device: Device | str | None = None,
 ) -> QuantizedTensor:
     """Quantise bf16, f16 or f32 values, or a quantised tensor again. `recipe` and `layout` change the scheme's.
 
     A calibrated `absmax` stands for the tensor's largest magnitude, or `global_scale` for the scale that comes from
-    it. With a `seed`, values round stochastically.
+    it. With a `seed`, values round stochastically. `out` is a tensor of the same scheme and shape to overwrite.
     """
     text = scheme if isinstance(scheme, str) else scheme.text if isinstance(scheme, Scheme) else get_scheme(scheme).text
     text += ("" if recipe is None else f",recipe={recipe}") + ("" if layout is None else f",layout={layout}")
-    if (x._home is IN_TORCH and is_traced(x._buffers[0])) if isinstance(x, QuantizedTensor) else is_traced(x):
-        from ptxgen.ops import torch_ops
+    options = Options(global_scale, absmax, seed)
+    if not is_traced(x):
+        return run_quantize(x, get_scheme(text), options, out, device)
+    if isinstance(x, QuantizedTensor):
+        device, dtype = x._device if device is None else device, x._dtype
+        tensors = tracing.trace("requantize", device, *tracing.parts(x), text, *options)
+    else:
+        tensors, dtype = tracing.trace("quantize", device, x, text, *options), x.dtype
+    result: QuantizedTensor = tracing.into(out, tracing.result_of(tensors, x.shape, dtype, text, device))
+    return result
 
-        return torch_ops.trace_quantize(x, text, global_scale, absmax, seed, device)
-    return run_quantize(x, get_scheme(text), Options(global_scale, absmax, seed), device)
+
+def run_quantize(x: Any, scheme: Scheme, options: Options, out: Any, device: Device | str | None) -> QuantizedTensor:
+    call, options = Call("x", x, device, quantized=True), checked(scheme, options)
+    with call:
+        result = call.quantized_output(scheme, call.first.shape, call.first.floats, out)
+        quantize_into(call, call.first, result, options)
+        return call.give_quantized(result)
 
 
-class _Input(NamedTuple):
-    """`kind` is a float type, or a scheme."""
+def quantize_into(call: Call, x: Given, result: QuantizedTensor, options: Options) -> None:
+    """Fill the buffers of `result`. The options have been `checked`."""
+    device, scheme, shape, buffers = call.device, result.scheme, result.shape, result._buffers
+    (global_scale, absmax, key), (kind, source) = options, _readable(call, x)
+    calibrated = (global_scale if scheme.two_level else absmax) is not None
+    launch, whole, groups = quantize_launch(scheme, kind, shape, calibrated, key is not None), None, None
+    if global_scale is not None:
+        device._fill(buffers[2], global_scale, 4)
+    elif absmax is not None:
+        whole = call.filled((1,), "f32", absmax)
+    elif scheme.two_level:
+        whole = _maxima(call, SCHEMES["fp8"], kind, shape, source, finite=scheme.recipe == "finite")
+    if absmax is not None and not scheme.two_level:
+        groups = whole
+    elif needs_maxima(launch):
+        groups = _maxima(call, scheme, kind, shape, source)
+    if 0 in shape:  # No block runs.
+        device.clear(buffers[1])
+        if scheme.two_level and global_scale is None:
+            device._fill(buffers[2], _bits(1), 4)
+    elif scheme.layout != "interleaved" and has_padding(scheme, shape):
+        device.clear(buffers[1])
+    call.run(
+        launch, **dict(zip(_BUFFERS, buffers, strict=False)), tensor_maximum=whole, maxima=groups, key=key, **source
+    )
 
-    value: Any
-    device: Device
-    home: OnDevice
-    shape: tuple[int, ...]
-    kind: str
-    dtype: Any
 
-    @classmethod
-    def of(cls, x: Any, device: Device | str | None) -> "_Input":
-        if not isinstance(x, QuantizedTensor):
-            x, device, home = locate(x, device)
-            shape, dtype = describe(x)
-            return cls(x, device, home, shape, name := float_name(dtype, "x"), name)
-        x = x if device is None else x.to(device)
-        if Source.can_be(x.scheme) and (x.scheme.granularity[1] or 2) % 2 == 0 and x.shape[-1] % 2 == 0:
-            return cls(x, x.device, x._home, x.shape, x._scheme, x._dtype)
-        return cls(restore(x, "f32"), x.device, x._home, x.shape, "f32", x._dtype)
+def _readable(call: Call, x: Given) -> tuple[str, dict[str, Any]]:
+    """An input's kind and its arguments. A scheme that the cast kernels cannot read is restored to f32 first."""
+    if x.scheme:
+        scheme = x.value.scheme
+        if not Source.can_be(scheme) or (scheme.granularity[1] or 2) % 2 or x.shape[-1] % 2:
+            return "f32", {"x": restore(call, x.value, "f32")}
+    return x.kind, named_buffers({"x": x})
 
-    def pointers(self) -> tuple[Any, ...]:
-        """The values, their scales and their tensor's scale."""
-        is_quantized = isinstance(self.value, QuantizedTensor)
-        return (*(self.value._buffers if is_quantized else [self.home.take(self.device, self.value)]), 0, 0)[:3]
 
-    def maxima(self, plan: Plan, pointers: tuple[Any, ...], count: int, *, finite: bool = False) -> Any:
-        find = loaded(self.device, kernels.absmax, **plan.params, finite=finite)
-        self.device.clear(found := self.home.empty(self.device, (count,), _F32))
-        find.launch(found, *pointers, plan.rows, plan.columns, grid=plan.grid)
-        return found
-
-    def whole_maximum(self, pointers: tuple[Any, ...], *, finite: bool) -> Any:
-        return self.maxima(_plan_quantize(SCHEMES["fp8"], self.kind, self.shape), pointers, 1, finite=finite)
+def _maxima(
+    call: Call, scheme: Scheme, kind: str, shape: tuple[int, ...], source: dict[str, Any], *, finite: bool = False
+) -> Any:
+    """A buffer with the largest magnitude of each of the scheme's groups."""
+    found = call.filled((math.prod(scale_matrix(scheme, shape)),), "f32", 0)
+    call.run(absmax_launch(scheme, kind, shape, finite), maxima=found, **source)
+    return found
 
 
 def largest_magnitude(x: Any, device: Device | str | None) -> float:
-    given = _Input.of(x, device)
-    return float(given.device.array(given.whole_maximum(given.pointers(), finite=False)).numpy()[0])
-
-
-def run_quantize(x: Any, scheme: Scheme, options: Options, device: Device | str | None) -> QuantizedTensor:
-    given, (global_scale, absmax, key) = _Input.of(x, device), checked(scheme, options)
-    device, home, shape = given.device, given.home, given.shape
-    wanted, plan = known_buffers(scheme, shape), _plan_quantize(scheme, given.kind, shape)
-    calibrated = (global_scale if scheme.two_level else absmax) is not None
-    cast = loaded(device, kernels.quantize, **plan.params, calibrated=calibrated, stochastic=key is not None)
-    with on_stream_of(given.value, device):
-        source, buffers = given.pointers(), [home.empty(device, sizes, as_dtype(dtype)) for sizes, dtype in wanted]
-        whole = groups = 0
-        if global_scale is not None:
-            device._fill(buffers[2], global_scale, 4)
-        elif absmax is not None:
-            device._fill(whole := home.empty(device, (1,), _F32), absmax, 4)
-        elif scheme.two_level:
-            whole = given.whole_maximum(source, finite=scheme.recipe == "finite")
-        if absmax is not None and not scheme.two_level:
-            groups = whole
-        elif not plan.finds_maxima:
-            groups = given.maxima(plan, source, math.prod(scale_matrix(scheme, shape)))
-        if 0 in shape:  # No block runs.
-            device.clear(buffers[1])
-            if scheme.two_level and global_scale is None:
-                device._fill(buffers[2], _bits(1), 4)
-        elif scheme.layout != "interleaved" and has_padding(scheme, shape):
-            device.clear(buffers[1])
-        cast.launch(*[*buffers, 0][:3], whole, groups, *source, plan.rows, plan.columns, key or 0, grid=plan.grid)
-    home.settle(device)
-    return QuantizedTensor(scheme.text, shape, given.dtype, tuple(buffers), home, device)
+    with Call("x", x, device, quantized=True) as call:
+        kind, source = _readable(call, call.first)
+        return float(call.device.array(_maxima(call, SCHEMES["fp8"], kind, call.first.shape, source)).numpy()[0])
 
 
 def _bits(number: float) -> int:
@@ -138,7 +132,7 @@ def _number(name: str, given: Any, least: float) -> int | None:
 
 
 def checked(scheme: Scheme, options: Options) -> Options:
-    """With the numbers as their bits, and the seed mixed into a key."""
+    """The options as a kernel takes them: the numbers as their bits, and the seed mixed into a key."""
     global_scale, absmax, seed = options
     if global_scale is not None and (
         not scheme.two_level or scheme.recipe == "compressed-tensors" or absmax is not None
@@ -155,22 +149,67 @@ def checked(scheme: Scheme, options: Options) -> Options:
     return Options(_number("global_scale", global_scale, least), _number("absmax", absmax, 0), key)
 
 
-def dequantize(q: QuantizedTensor, *, out_dtype: Any = "float32", device: Device | str | None = None) -> Any:
-    """The values that `q` stands for."""
+def dequantize(
+    q: QuantizedTensor, *, out_dtype: Any = None, out: Any = None, device: Device | str | None = None
+) -> Any:
+    """The values that `q` stands for, as `out_dtype`: by default that of `out`, or else float32."""
     require_quantized(q, "q")
-    if q._home is IN_TORCH and is_traced(q._buffers[0]):
-        from ptxgen.ops import torch_ops
-
-        return torch_ops.trace_dequantize(q, out_dtype, device)
-    return run_dequantize(q if device is None else q.to(device), out_dtype)
-
-
-def run_dequantize(q: QuantizedTensor, out_dtype: Any) -> Any:
-    return q._home.give(restore(q, float_name(out_dtype, "out_dtype")))
+    dtype = getattr(out, "dtype", "f32") if out_dtype is None else out_dtype
+    if is_traced(q):
+        device = q._device if device is None else device
+        return tracing.into(out, tracing.trace("dequantize", device, *tracing.parts(q), tracing.torch_dtype(dtype)))
+    return run_dequantize(q, dtype, out, device)
 
 
-def restore(q: QuantizedTensor, dtype: str) -> Any:
-    plan = _plan_dequantize(q.scheme, dtype, q.shape)
-    cast, out = loaded(q.device, kernels.dequantize, **plan.params), q._home.empty(q.device, q.shape, as_dtype(dtype))
-    cast.launch(out, *[*q._buffers, 0][:3], plan.rows, plan.columns, grid=plan.grid)
-    return out
+def run_dequantize(q: QuantizedTensor, out_dtype: Any, out: Any, device: Device | str | None) -> Any:
+    with Call("q", q, device, quantized=True) as call:
+        return call.give(restore(call, call.first.value, float_name(out_dtype, "out_dtype"), out))
+
+
+def restore(call: Call, q: QuantizedTensor, dtype: str, out: Any = None) -> Any:
+    """A buffer with the values that `q` stands for."""
+    launch, values = dequantize_launch(q.scheme, dtype, q.shape), call.output(q.shape, dtype, out)
+    call.run(launch, out=values, **dict(zip(_BUFFERS, q._buffers, strict=False)))
+    return values
+
+
+def _fake_quantize(x: Any, scheme: str, **_: Any) -> list[Any]:
+    return tracing.empty_tensors(x, x.shape, float_name(x.dtype, "x"), scheme)
+
+
+@torch_op("quantize", _fake_quantize)
+def _quantize(
+    x: Tensor,
+    scheme: str,
+    global_scale: float | None = None,
+    absmax: float | None = None,
+    seed: int | None = None,
+    on: str | None = None,
+) -> list[Tensor]:
+    return tracing.tensors_of(run_quantize(x, get_scheme(scheme), Options(global_scale, absmax, seed), None, on))
+
+
+def _fake_requantize(x: list[Any], x_scheme: str, scheme: str, **_: Any) -> list[Any]:
+    return tracing.empty_tensors(x[0], tracing.shape_of(x, x_scheme), None, scheme)
+
+
+@torch_op("requantize", _fake_requantize)
+def _requantize(
+    x: list[Tensor],
+    x_scheme: str,
+    scheme: str,
+    global_scale: float | None = None,
+    absmax: float | None = None,
+    seed: int | None = None,
+    on: str | None = None,
+) -> list[Tensor]:
+    return _quantize(tracing.from_parts(x, x_scheme, on), scheme, global_scale, absmax, seed, on)
+
+
+def _fake_dequantize(q: list[Any], scheme: str, out_dtype: Any, **_: Any) -> Any:
+    return tracing.empty_tensors(q[0], tracing.shape_of(q, scheme), out_dtype, None)[0]
+
+
+@torch_op("dequantize", _fake_dequantize)
+def _dequantize(q: list[Tensor], scheme: str, out_dtype: DType, on: str | None = None) -> Tensor:
+    return run_dequantize(tracing.from_parts(q, scheme, on), out_dtype, None, None)

@@ -2,8 +2,6 @@
 
 import math
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -14,7 +12,6 @@ from ptxgen.runtime import foreign
 from ptxgen.runtime.array import Array
 from ptxgen.runtime.backend import HOST
 from ptxgen.runtime.device import Device
-from ptxgen.runtime.loan import callers_stream
 from ptxgen.runtime.select import get_device, requested_name
 
 ALIGNMENT = 16
@@ -26,10 +23,13 @@ class OnDevice:
 
     is_torch = False
 
+    def is_usable(self, device: Device, x: Any) -> bool:
+        """Whether a kernel can use `x` in place."""
+        return x.device is device if isinstance(x, Array) else foreign.place_of(x) == device._backend.place
+
     def take(self, device: Device, x: Any) -> Any:
         """`x` as a kernel can read it: in place, unless it is elsewhere or a view that must be copied."""
-        here = x.device is device if isinstance(x, Array) else foreign.place_of(x) == device._backend.place
-        return x if here else device.array(x)
+        return x if self.is_usable(device, x) else device.array(x)
 
     def empty(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """A buffer that is first used on the current stream."""
@@ -52,10 +52,10 @@ class OnHost(OnDevice):
     def __init__(self, torch_device: Any = None) -> None:
         self._torch_device, self.is_torch = torch_device, torch_device is not None
 
-    def take(self, device: Device, x: Any) -> Any:
+    def is_usable(self, device: Device, x: Any) -> bool:
         if isinstance(x, np.ndarray) and device._backend.place == HOST:
-            return x if x.flags.c_contiguous and x.dtype.isnative and not x.ctypes.data % ALIGNMENT else device.array(x)
-        return x if isinstance(x, Array) and x.device is device else device.array(x)
+            return x.flags.c_contiguous and x.dtype.isnative and not x.ctypes.data % ALIGNMENT
+        return isinstance(x, Array) and x.device is device
 
     def settle(self, device: Device) -> None:
         """A caller on the host knows nothing of streams, so the result must be ready for any."""
@@ -70,6 +70,9 @@ class InTorch(OnDevice):
     """Buffers and results are torch's own tensors, so that its allocator, streams and graphs know of them."""
 
     is_torch = True
+
+    def is_usable(self, device: Device, x: Any) -> bool:
+        return x.is_contiguous() and not x.is_neg() and not x.data_ptr() % ALIGNMENT
 
     def take(self, device: Device, x: Any) -> Any:
         x = x.detach().resolve_neg().contiguous()
@@ -127,28 +130,11 @@ def describe(x: Any) -> tuple[tuple[int, ...], Any]:
     return view.shape, view.dtype
 
 
-@contextmanager
-def on_stream_of(x: object, device: Device) -> Iterator[None]:
-    """Work on the stream of x's library, if no other is current. The default stream then waits for that work."""
-    theirs = callers_stream([x], device._backend.place)
-    if not theirs or foreign.is_torch(x) or device._thread.stream is not None:
-        yield
-        return
-    with device.stream(theirs):
-        yield
-    if not device._backend.is_capturing(theirs):
-        device._backend.order(theirs, 0)
-
-
-def is_traced(x: Any) -> bool:
-    """Whether torch must see an operation on `x` as one of its own."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(x, torch.Tensor):
-        return False
-    return bool(
-        torch.compiler.is_compiling()
-        or x.is_meta
-        or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-    )
+def extent_of(x: Any) -> tuple[int, int]:
+    """The addresses of an array's lowest byte, and of the one after its highest."""
+    if isinstance(x, Array):
+        return x.address, x.address + x.nbytes
+    view = foreign.view_of(x.resolve_neg() if foreign.is_torch(x) else x, foreign.UNORDERED)
+    spans = [(size - 1) * step for size, step in zip(view.shape, view.steps, strict=True)]
+    low, high = sum(min(0, span) for span in spans), sum(max(0, span) for span in spans) + view.dtype.itemsize
+    return (view.address + low, view.address + high) if view.nbytes else (0, 0)

@@ -1,63 +1,86 @@
-"""The result of a kernel that can write floats or quantise them as it goes."""
+"""The result of a kernel that can write floats, or quantise them as it goes."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ptxgen.errors import InputError
-from ptxgen.formats.dtypes import as_dtype, float_name
+from ptxgen.formats.dtypes import float_name
 from ptxgen.formats.names import FloatName
-from ptxgen.formats.schemes import SCHEMES, Scheme
-from ptxgen.kernels.gemm.arguments import OUT_NAMES
-from ptxgen.kernels.quantized_store import is_local
+from ptxgen.formats.schemes import SCHEMES, Scheme, get_scheme
+from ptxgen.kernels.launch import buffer_names
 from ptxgen.ops.buffers import has_padding, known_buffers
-from ptxgen.ops.cast import Options, checked, run_quantize
-from ptxgen.ops.homes import OnDevice
+from ptxgen.ops.call import Call, Shape, classify
+from ptxgen.ops.cast import Options, checked, quantize_into
 from ptxgen.ops.tensor import QuantizedTensor
-from ptxgen.runtime.device import Device
 
 
-class Result(NamedTuple):
-    """The kernel writes `stored`: the dtype, the scheme, or f32 for `quantize` where scales need more than it sees."""
+class Wanted(NamedTuple):
+    """The arguments with which a caller asks for a kind of result."""
 
-    shape: tuple[int, ...]
-    dtype: FloatName
-    scheme: Scheme | None
-    stored: str
+    out_dtype: Any = None
+    out_scheme: Any = None
+    global_scale: Any = None
+    absmax: Any = None
+    out: Any = None
 
-    @classmethod
-    def of(cls, shape: tuple[int, ...], dtype: Any, scheme: Scheme | None, global_scale: Any) -> "Result":
+    def dtype_or(self, usual: Any) -> Any:
+        """The result's float type: `out_dtype`, or else that of `out`, or else `usual`."""
+        if self.out_dtype is not None:
+            return self.out_dtype
+        return self.out._dtype if isinstance(self.out, QuantizedTensor) else getattr(self.out, "dtype", usual)
+
+
+class Result:
+    """`stored` is what the kernel writes: the float type, or the scheme if `can_write` says that it can.
+
+    Otherwise it writes f32, and `finish` quantises that. A scale for the whole tensor must be given beforehand.
+    """
+
+    def __init__(
+        self, call: Call, shape: Shape, usual: Any, wanted: Wanted, can_write: Callable[[Scheme], bool]
+    ) -> None:
+        dtype = wanted.dtype_or(usual)
         if isinstance(dtype, str) and dtype in SCHEMES:
             raise InputError(f"out_dtype is a float type; for a quantised result give out_scheme={dtype!r}.")
-        name = float_name(dtype, "out_dtype")
+        self._call, self._shape, self._out = call, shape, wanted.out
+        self._dtype: FloatName = float_name(dtype, "out_dtype")
+        self._scheme = scheme = None if wanted.out_scheme is None else get_scheme(wanted.out_scheme)
+        self.stored: str = self._dtype
         if scheme is None:
-            if global_scale is not None:
-                raise InputError("global_scale is that of a quantised result; give out_scheme too, or leave it out.")
-            return cls(shape, name, None, name)
+            for name in ("global_scale", "absmax"):
+                if getattr(wanted, name) is not None:
+                    raise InputError(f"{name} is that of a quantised result; give out_scheme too, or leave it out.")
+            return
         known_buffers(scheme, shape)
-        at_once = is_local(scheme) and scheme.two_level == (global_scale is not None) and 0 not in shape
-        return cls(
-            shape, name, scheme, scheme.text if at_once and shape[-1] % (scheme.granularity[1] or 1) == 0 else "f32"
-        )
+        self._options = options = checked(scheme, Options(wanted.global_scale, wanted.absmax))
+        needs = scheme.two_level, scheme.granularity == (None, None) and not scheme.two_level
+        has_all = (options.global_scale is not None, options.absmax is not None) == needs
+        self.stored = scheme.text if has_all and 0 not in shape and can_write(scheme) else "f32"
 
-    def buffers(self, device: Device, home: OnDevice, options: Options) -> dict[str, Any]:
-        """By the names of the kernel's arguments."""
-        if self.scheme is None:
-            return {"out": home.empty(device, self.shape, as_dtype(self.stored))}
-        bits = checked(self.scheme, options).global_scale
+    def arguments(self, over: Sequence[Any] = ()) -> dict[str, Any]:
+        """Allocate the buffers that the kernel writes, by the names of its arguments. `over` is as for `output`."""
+        call, scheme = self._call, self._scheme
+        if scheme is None:
+            self._floats = call.output(self._shape, self.stored, self._out, over=over)
+            return {"out": self._floats}
+        self._tensor = call.quantized_output(scheme, self._shape, self._dtype, self._out)
         if self.stored == "f32":
-            return {"out": home.empty(device, self.shape, as_dtype("f32"))}
-        made = [home.empty(device, sizes, as_dtype(dtype)) for sizes, dtype in known_buffers(self.scheme, self.shape)]
-        if has_padding(self.scheme, self.shape):
-            device.clear(made[1])
-        if bits is not None:
-            device._fill(made[2], bits, 4)
-        return dict(zip(OUT_NAMES, made, strict=False))
+            self._floats = call.empty(self._shape, "f32")
+            return {"out": self._floats}
+        buffers, (global_scale, absmax, _) = list(self._tensor._buffers), self._options
+        if has_padding(scheme, self._shape):
+            call.device.clear(buffers[1])
+        if global_scale is not None:
+            call.device._fill(buffers[2], global_scale, 4)
+        elif absmax is not None:
+            buffers.append(call.filled((1,), "f32", absmax))
+        return dict(zip(buffer_names("out"), buffers, strict=False))
 
-    def finish(self, buffers: dict[str, Any], device: Device, home: OnDevice, options: Options) -> Any:
+    def finish(self) -> Any:
         """What the caller gets, once the kernel has been launched."""
-        if self.scheme is None:
-            return home.give(buffers["out"])
-        parts = tuple(buffers.values())
+        call = self._call
+        if self._scheme is None:
+            return call.give(self._floats)
         if self.stored == "f32":
-            parts = run_quantize(buffers["out"], self.scheme, options, device)._buffers
-        home.settle(device)
-        return QuantizedTensor(self.scheme.text, self.shape, self.dtype, parts, home, device)
+            quantize_into(call, classify("out", self._floats, call.device), self._tensor, self._options)
+        return call.give_quantized(self._tensor)

@@ -9,12 +9,10 @@ from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype, dtype_title, float_name, from_ml_dtypes
 from ptxgen.formats.names import FloatName
 from ptxgen.formats.schemes import Scheme, get_scheme
-from ptxgen.kernels.cast.dequantize import RELAYOUT_THREADS, relayout_scales
-from ptxgen.kernels.cast.plan import scale_matrix
-from ptxgen.layout.nested import ceil_div
+from ptxgen.kernels.cast.plan import relayout_launch
 from ptxgen.ops.buffers import buffers_of, has_padding, value_shape
 from ptxgen.ops.homes import IN_TORCH, OnDevice, OnHost, describe, locate
-from ptxgen.ops.loading import loaded
+from ptxgen.ops.launching import run
 from ptxgen.runtime.array import Array
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.select import get_device
@@ -116,14 +114,11 @@ class QuantizedTensor:
         scheme, device = self.scheme, self.device
         if (other := scheme.but(layout=layout, packed_scales=packed_scales)) == scheme:
             return self
-        (sizes, dtype), (rows, columns) = buffers_of(other, self.shape)[1], scale_matrix(scheme, self.shape)
-        move = loaded(device, relayout_scales, scheme=scheme.text, to=other.text)
+        sizes, dtype = buffers_of(other, self.shape)[1]
         moved = self._home.empty(device, sizes, as_dtype(dtype))
         if has_padding(other, self.shape):
             device.clear(moved)
-        move.launch(
-            moved, self._buffers[1], rows, columns, grid=(ceil_div(columns, RELAYOUT_THREADS), min(rows, 65535))
-        )
+        run(device, relayout_launch(scheme, other, self.shape), {"out": moved, "scales": self._buffers[1]})
         self._home.settle(device)
         buffers = self._buffers[0], moved, *self._buffers[2:]
         return QuantizedTensor(other.text, self.shape, self._dtype, buffers, self._home, device)

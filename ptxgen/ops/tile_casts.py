@@ -19,6 +19,7 @@ def per_block_cast(
     packed_scales: bool = False,
     tma_aligned: bool = False,
     seed: int | None = None,
+    out: QuantizedTensor | None = None,
     device: Device | str | None = None,
 ) -> QuantizedTensor:
     """Give each block of rows and columns a scale; None is all of them. `x` is floats or a `QuantizedTensor`.
@@ -39,7 +40,7 @@ def per_block_cast(
     rows, columns = ("all" if size is None else size for size in block)
     scheme = f"{to},granularity={rows}x{columns},recipe=tilekernels" + ("-pow2" if round_scales else "")
     scheme += (",scale=ue8m0,packed_scales=true" if packed_scales else "") + (",layout=tma" if tma_aligned else "")
-    return quantize(x, scheme, seed=seed, device=device)
+    return quantize(x, scheme, seed=seed, out=out, device=device)
 
 
 def per_token_cast(x: Any, to: str = "e4m3", *, group: int | None = 128, **options: Any) -> QuantizedTensor:

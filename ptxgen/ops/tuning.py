@@ -1,48 +1,68 @@
-"""Timing a GEMM's candidates on a GPU, and remembering the fastest in the cache folder."""
+"""Choosing among a launch record's candidates: timing them on a GPU, and remembering the fastest in the cache."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from ptxgen.errors import InputError
 from ptxgen.files import read_text, write_files
-from ptxgen.kernels.gemm.launch import Launch
+from ptxgen.kernels.launch import Launch
+from ptxgen.ops.homes import OnDevice
+from ptxgen.ops.launching import Runner, Workspace, runner_for
 from ptxgen.runtime.cuda import Gpu
+from ptxgen.runtime.device import Device
 from ptxgen.runtime.timing import time_on
 from ptxgen.toolchain.cache import cache_folder
 
 CANDIDATES, RUNS = 8, 20
 
 
-def _describe(launch: Launch) -> str:
-    return f"{launch.problem} {launch.plan.options} grid={launch.grid} split_tiles={launch.split_tiles}"
+class Choice:
+    """Which candidate of a record runs on a device: the fastest if that is known, and otherwise the first.
+
+    All calls that come to one record share one choice, so tuning in one shape of the problem serves every other.
+    """
+
+    def __init__(self, device: Device, launch: Launch) -> None:
+        self._device, self._candidates = device, launch.candidates
+        remembered = self._recall()
+        self.runner: Runner = runner_for(device, remembered or launch)
+        self._is_final = bool(remembered or not launch.alternatives)
+
+    def _path(self, gpu: Gpu) -> Path:
+        """A result holds for this model of GPU and these very candidates."""
+        key = "\n".join([gpu._backend.context.name, *sorted(map(str, self._candidates))])
+        return cache_folder() / "tuned" / hashlib.sha256(key.encode()).hexdigest()
+
+    def _recall(self) -> Launch | None:
+        if not isinstance(self._device, Gpu) or len(self._candidates) == 1:
+            return None
+        try:
+            text = read_text(self._path(self._device)).strip()
+        except InputError:
+            return None
+        return next((launch for launch in self._candidates if str(launch) == text), None)
+
+    def tune(self, given: Mapping[str, Any], home: OnDevice) -> None:
+        """Time the first few candidates on these arguments, unless that has been done or there is no GPU."""
+        if not self._is_final and isinstance(gpu := self._device, Gpu):
+            self.runner, self._is_final = runner_for(gpu, self._recall() or self._measure(gpu, given, home)), True
+
+    def _measure(self, gpu: Gpu, given: Mapping[str, Any], home: OnDevice) -> Launch:
+        gpu._waitable(None, "Tuning")
+        gpu.synchronize()
+
+        def microseconds(launch: Launch) -> float:
+            return time_on(gpu, partial(runner_for(gpu, launch), given), RUNS).median
+
+        with gpu.stream(), Workspace(gpu, home):
+            fastest = min(self._candidates[:CANDIDATES], key=microseconds)
+        with suppress(InputError):
+            write_files({self._path(gpu): f"{fastest}\n".encode()})
+        return fastest
 
 
-def _path(gpu: Gpu, launches: Sequence[Launch]) -> Path:
-    """A result holds for this model of GPU and these very candidates."""
-    key = "\n".join([gpu._backend.context.name, *sorted(map(_describe, launches))])
-    return cache_folder() / "tuned" / hashlib.sha256(key.encode()).hexdigest()
-
-
-def recall(gpu: Gpu, launches: Sequence[Launch]) -> Launch | None:
-    try:
-        text = read_text(_path(gpu, launches)).strip()
-    except InputError:
-        return None
-    return next((launch for launch in launches if _describe(launch) == text), None)
-
-
-def measure(gpu: Gpu, launches: Sequence[Launch], prepare: Callable[[Launch], Callable[[], object]]) -> Launch:
-    """The fastest of the first few."""
-    gpu._waitable(None, "Tuning")
-    gpu.synchronize()
-
-    def microseconds(launch: Launch) -> float:
-        return time_on(gpu, prepare(launch), RUNS).median
-
-    with gpu.stream():
-        fastest = min(launches[:CANDIDATES], key=microseconds)
-    with suppress(InputError):
-        write_files({_path(gpu, launches): f"{_describe(fastest)}\n".encode()})
-    return fastest
+choice_for = lru_cache(maxsize=4096)(Choice)

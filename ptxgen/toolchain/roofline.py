@@ -9,7 +9,7 @@ from attrs import evolve, frozen
 from ptxgen.errors import InputError, TargetError
 from ptxgen.formats.elements import ELEMENTS
 from ptxgen.isa.targets import Target
-from ptxgen.kernels.gemm.launch import Launch, Problem
+from ptxgen.kernels.gemm.launch import Problem, Tiling
 from ptxgen.kernels.gemm.options import Options
 from ptxgen.kernels.gemm.plan import FEW_ROWS, Plan, plan_for
 from ptxgen.kernels.gemm.schedule import BAND
@@ -54,7 +54,7 @@ def _rate(plan: Plan, chip: Chip) -> float:
     return 1e6 * (chip.half_rate if element.bits == 16 else chip.int8_rate if element.name == "s8" else narrow)
 
 
-def estimate(launch: Launch, chip: Chip) -> Estimate:
+def estimate(launch: Tiling, chip: Chip) -> Estimate:
     plan, (m, n, depth, batches), options = launch.plan, launch.problem, launch.plan.options
     products, clocks, trips = 1 + options.gated, 1e3 * chip.gigahertz, launch.trips
     # The bytes of a row of A, and of every B, for each step along K.
@@ -108,21 +108,21 @@ def _plans(target: Target, options: Options, rows: int) -> list[Plan]:
     return found
 
 
-def _schedules(plan: Plan, problem: Problem, chip: Chip, *, must_split: bool) -> Iterator[Launch]:
-    tiles, slots = Launch.tiles_of(plan, problem), chip.sms * plan.blocks
+def _schedules(plan: Plan, problem: Problem, chip: Chip, *, must_split: bool) -> Iterator[Tiling]:
+    tiles, slots = Tiling.tiles_of(plan, problem), chip.sms * plan.blocks
     if not must_split:
-        yield (whole := Launch(plan, problem, min(tiles, slots)))
+        yield (whole := Tiling(plan, problem, min(tiles, slots)))
         if whole.trips == 1:
             return
     plan = plan_for(plan.target, evolve(plan.options, split=True))
     for grid in dict.fromkeys([slots, chip.sms, *(tiles * parts for parts in (2, 3, 4, 8) if tiles * parts < slots)]):
         if must_split or tiles % grid:
-            yield Launch(plan, problem, grid, tiles % grid)
+            yield Tiling(plan, problem, grid, tiles % grid)
         if tiles % grid and tiles > grid:  # With a whole wave more, no tile has over two parts.
-            yield Launch(plan, problem, grid, tiles % grid + grid)
+            yield Tiling(plan, problem, grid, tiles % grid + grid)
 
 
-def candidates(options: Options, problem: Problem, chip: Chip) -> list[Launch]:
+def candidates(options: Options, problem: Problem, chip: Chip) -> list[Tiling]:
     """From the lowest modelled time up.
 
     With few rows a tile holds them all, so that each weight is read once, and launches that fill the chip come first.
@@ -142,7 +142,7 @@ def candidates(options: Options, problem: Problem, chip: Chip) -> list[Launch]:
         plans = [short if problem.depth % plan.trip_k else plan for plan, short in zip(plans, shorter, strict=True)]
     launches = (each for plan in plans for each in _schedules(plan, problem, chip, must_split=options.split))
 
-    def rank(launch: Launch) -> tuple[bool, float]:
+    def rank(launch: Tiling) -> tuple[bool, float]:
         return problem.m <= FEW_ROWS and launch.busy_blocks < _FULL * chip.sms, estimate(launch, chip).total
 
     return sorted(launches, key=rank)

@@ -8,23 +8,25 @@ import numpy as np
 import pytest
 from attrs import evolve
 
-from ptxgen import Simulator, kernels, ops
+from ptxgen import Simulator, ops
 from ptxgen.formats import get_scheme
 from ptxgen.formats.dtypes import as_dtype
-from ptxgen.kernels.cast.plan import plan_dequantize, plan_quantize
+from ptxgen.kernels.cast import dequantize, quantize
+from ptxgen.kernels.cast.plan import dequantize_launch, quantize_launch
 from ptxgen.ops.buffers import buffers_of
 
 
-def run_one_block(kernel, plan, block, *arguments, **params):
+def run_one_block(launch, block, **given):
     """As if it were that block of the whole grid."""
-    program = kernel.build("sm_120a", **plan.params, **params)
+    program = launch.build("sm_120a")
     places = {
         f"%{name}.{axis}": dims[n]
-        for name, dims in [("ctaid", block), ("nctaid", plan.grid)]
+        for name, dims in [("ctaid", block), ("nctaid", launch.grid)]
         for n, axis in enumerate("xyz")
     }
     ptx = re.sub(r"%n?ctaid\.[xyz]", lambda found: str(places[found[0]]), program.ptx)
-    Simulator().load(evolve(program, ptx=ptx)).launch(*arguments, grid=1)
+    named = {**launch.arguments, **given}
+    Simulator().load(evolve(program, ptx=ptx)).launch(*(named[x.name] for x in program.manifest.arguments), grid=1)
 
 
 @pytest.mark.parametrize(
@@ -48,20 +50,20 @@ def test_the_last_block_of_more_than_2_to_the_32_values_finds_its_place(tmp_path
         sparse(shape, "bf16"),
         (sparse(*b) for b in buffers_of(scheme, shape)),
     )
-    there, back = plan_quantize(scheme, "bf16", shape), plan_dequantize(scheme, "bf16", shape)
-    corner = np.s_[-there.tile.rows :, -there.tile.columns :][-len(shape) :]
+    there, back = quantize_launch(scheme, "bf16", shape, scheme.two_level), dequantize_launch(scheme, "bf16", shape)
+    first, second = quantize.tile_of(**there.params), dequantize.tile_of(**back.params)
+    corner = np.s_[-first.rows :, -first.columns :][-len(shape) :]
     x[corner] = np.random.default_rng(0).normal(size=x[corner].shape).astype(ml_dtypes.bfloat16)
     outer, options = (np.float32([0.01]), {"global_scale": 0.01}) if outer else (0, {})
 
-    def last(plan):
-        layer, down = divmod(-(-plan.rows // plan.tile.rows) - 1, plan.grid[1])
-        return plan.grid[0] - 1, down, layer
+    def last(launch, tile):
+        layer, down = divmod(-(-launch.arguments["rows"] // tile.rows) - 1, launch.grid[1])
+        return launch.grid[0] - 1, down, layer
 
-    arguments = data, scales, outer, 0, 0, x, 0, 0, there.rows, there.columns, 0
-    run_one_block(kernels.quantize, there, last(there), *arguments, calibrated=scheme.two_level)
-    run_one_block(kernels.dequantize, back, last(back), out, data, scales, outer, back.rows, back.columns)
+    run_one_block(there, last(there, first), data=data, scales=scales, tensor_scale=outer, x=x)
+    run_one_block(back, last(back, second), data=data, scales=scales, tensor_scale=outer, out=out)
     small = ops.quantize(np.array(x[corner]), scheme, **options)
-    end = np.s_[-1:, -back.tile.columns :][-len(shape) :]
+    end = np.s_[-1:, -second.columns :][-len(shape) :]
     np.testing.assert_array_equal(out[end], ops.dequantize(small, out_dtype="bf16")[end])
     for whole, part in [(data, small.data), (scales, small.stored_scales)]:
         assert whole.reshape(-1)[-1:].tobytes() == part.reshape(-1)[-1:].tobytes() != bytes(whole.itemsize)

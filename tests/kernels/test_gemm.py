@@ -9,14 +9,14 @@ from support.products import assert_is_product, operand
 from ptxgen import Simulator, kernels
 from ptxgen.errors import InputError, TargetError
 from ptxgen.isa.targets import get_target
-from ptxgen.kernels.gemm.arguments import operand_names
-from ptxgen.kernels.gemm.launch import Launch, Problem
+from ptxgen.kernels.gemm.kernel import launch_of
+from ptxgen.kernels.gemm.launch import Problem, Tiling
 from ptxgen.kernels.gemm.options import Options
 from ptxgen.kernels.gemm.plan import plan_for
-from ptxgen.ops.homes import IN_NUMPY
-from ptxgen.ops.operands import Route, buffers_for
-from ptxgen.ops.product import Product
-from ptxgen.ops.workspace import Workspace
+from ptxgen.kernels.launch import buffer_names
+from ptxgen.ops.call import Call
+from ptxgen.ops.launching import Workspace
+from ptxgen.ops.product.operands import Route, buffers_for
 from ptxgen.toolchain.ptxas import assemble
 from ptxgen.toolchain.sass import disassemble, main_loop
 
@@ -56,13 +56,16 @@ def planned(target, a, b, **options):
 
 def check(device, plan, m, n, depth, batches=1, grid=None, split_tiles=0, launches=1):
     problem, options = Problem(m, n, depth, batches), plan.options
-    product = Product(device, Launch(plan, problem, grid or Launch.tiles_of(plan, problem), split_tiles))
+    launch = launch_of(Tiling(plan, problem, grid or Tiling.tiles_of(plan, problem), split_tiles))
     x, w = operand(options.a, batches, m, depth, device=device), operand(options.b, batches, n, depth, device=device)
-    given = product.room_in(Workspace(device, IN_NUMPY))
+    call, workspace, given = Call("x", x, device, quantized=True), Workspace(device), {}
     for name, value, kind in [("a", x, options.a), ("b", w, options.b)]:
-        given |= zip(operand_names(name), buffers_for(value, Route(kind), value.shape, device, IN_NUMPY), strict=False)
+        given |= zip(
+            buffer_names(name), buffers_for(call, call.given(name, value, quantized=True), Route(kind)), strict=False
+        )
     for _ in range(launches):
-        product.launch(given | {"out": (out := device.empty((batches, m, n), options.out_dtype))})
+        with workspace:
+            call.run(launch, out=(out := device.empty((batches, m, n), options.out_dtype)), **given)
         profile = getattr(device, "last_profile", {})
         if options.out_dtype == "f32":
             assert_is_product(out.numpy(), x, w)
@@ -117,7 +120,7 @@ def random_cases(seed, target, a, b):
         batches = (
             1 if plan.a.inner_group or plan.b.inner_group or "x" in b or "block" in b else int(random.integers(1, 3))
         )
-        tiles = Launch.tiles_of(plan, Problem(m, n, depth, batches))
+        tiles = Tiling.tiles_of(plan, Problem(m, n, depth, batches))
         yield plan, m, n, depth, batches, int(random.integers(1, 8)), more["split"] * int(random.integers(tiles + 1))
 
 

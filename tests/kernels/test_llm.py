@@ -7,21 +7,21 @@ import torch
 from support.llm import F16, random
 
 from ptxgen import ops
-from ptxgen.diagnostics.workloads.llm import WORKLOADS
+from ptxgen.diagnostics.workloads import attention, llm
 from ptxgen.kernels import CATALOGUE
 from ptxgen.runtime.array import Array
 from ptxgen.toolchain.chips import get_chip
 from ptxgen.toolchain.ptxas import assemble
 
+WORKLOADS = llm.WORKLOADS | attention.WORKLOADS
+
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_the_declared_grid_is_the_setups_for_one_sequence(name):
+def test_the_declared_grid_is_the_records_for_one_sequence(name):
     kernel, chip = CATALOGUE[name], get_chip("rtx5090")
     shape = (1, 9000) if name in ("argmax", "sample") else WORKLOADS[name].to_try
-    launch = WORKLOADS[name].make(chip, kernel.defaults, *shape)
-    manifest = kernel.build(chip.target, **launch.params).manifest
-    values = {argument.name: value for argument, value in zip(manifest.arguments, launch.arguments, strict=True)}
-    assert manifest.grid.evaluate(values) == [*launch.grid, 1, 1][:3]
+    launch = WORKLOADS[name].make(chip, kernel.defaults, *shape).launch
+    assert launch.build(chip.target).manifest.grid.evaluate(launch.arguments) == [*launch.grid, 1, 1][:3]
 
 
 def test_each_kind_of_array_gives_its_own_kind(backend):

@@ -10,7 +10,6 @@ from ptxgen import Simulator, get_device
 from ptxgen.checkpoints import Checkpoint
 from ptxgen.errors import InputError
 from ptxgen.models import Chat, Decoder
-from ptxgen.ops import dispatch
 from ptxgen.runtime.sim_backend import SimBackend
 from ptxgen.toolchain.ptxas import assemble
 
@@ -80,17 +79,20 @@ def test_a_layer_of_qwen3_8b_follows_transformers(unsanitised, layer, weights):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_90a", "sm_120a"])
 @pytest.mark.parametrize("weights", ["bf16", "nvfp4"])
-def test_at_those_shapes_nothing_spills_and_32_tokens_or_one_read_each_weight_once(layer, monkeypatch, target, weights):
+def test_at_those_shapes_nothing_spills_and_32_tokens_or_one_read_each_weight_once(
+    layer, monkeypatch, runners, target, weights
+):
     """The launches are noted and not run."""
     launched = []
     monkeypatch.setattr(SimBackend, "_submit", lambda _, code, *rest: launched.append(code.program))
     model = Decoder(layer, weights=weights, device=Simulator(target))
     for count in (32, 1):
-        dispatch._PLANS.clear()
+        runners.clear()
         launched.clear()
         model.feed([0] * count)
-        products = list(dispatch._PLANS.values())
-        assert all(plan.is_direct and plan.problem.m <= plan.product.chosen.plan.options.tile_m for plan in products)
+        products = [runner.launch for runner in runners if "depth" in runner.launch.arguments]
+        assert all(launch.arguments["m"] <= launch.params["tile_m"] for launch in products)
+        assert not {"dequantize", "pad_rows", "relayout_scales"} & {program.manifest.entry for program in launched}
         assert sum(program.manifest.entry.startswith(("gem", "ffn")) for program in launched) == len(products) == 5
         assert_no_spills(launched)
     assert len(launched) == 8 + 4

@@ -7,8 +7,8 @@ from support.llm import BF16, F16, SLACK, assert_within, attention, full, random
 
 from ptxgen import ops
 from ptxgen.errors import InputError
-from ptxgen.kernels.llm import setups
-from ptxgen.ops.loading import loaded
+from ptxgen.kernels.llm import attention_launches, launches
+from ptxgen.ops.launching import Workspace, run
 from ptxgen.toolchain.chips import get_chip
 
 
@@ -54,15 +54,14 @@ def test_rope_cache_rotates_and_appends_and_touches_nothing_else(target, dtype, 
 def test_angles_are_exact_at_far_positions_and_nothing_goes_past_the_capacity(device, start):
     qkv, caches = random(0, 1, 4, 3, 64, dtype=F16), device.zeros((3, 4, 64), "f16")
     arrays = map(device.array, (qkv, frequencies_of(64), np.array([start], np.uint32)))
-    setup, q, (source, frequencies, positions) = (
-        setups.rope_cache(4, 1, 1, 64, 4, dtype="f16"),
+    launch, q, (source, frequencies, positions) = (
+        attention_launches.rope_cache(4, 1, 1, 64, 4, dtype="f16"),
         device.empty((1, 4, 1, 64), "f16"),
         arrays,
     )
     k_cache, v_cache = (caches.view("f16", (4, 64), offset) for offset in (0, 512))
-    loaded(device, setup.kernel, **setup.params).launch(
-        q, k_cache, v_cache, source, 0, 0, frequencies, positions, 4, 192, 4, 0.0
-    )
+    given = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "qkv": source, "frequencies": frequencies}
+    run(device, launch, given | {"positions": positions})
     written = caches.numpy().any(axis=2).tolist()
     assert written == [[False, False, start == 2, start == 2]] * 2 + [[False] * 4]
     if start < 2**24:
@@ -167,22 +166,22 @@ def test_one_graph_decodes_at_every_position_from_a_cache_that_nothing_initialis
     qkv, frequencies = random(0, 1, total, 256), backend.array(frequencies_of(64))
     k, v, q, out = (backend.empty(shape, "bf16") for shape in [(1, 1, capacity, 64)] * 2 + [(1, 1, 2, 64)] * 2)
     ops.rope_cache(backend.array(qkv[:, :prompt]), k, v, frequencies)
-    steps = (
-        setups.rope_cache(1, *sizes, capacity),
-        setups.fmha_decode(*sizes, capacity, 8),
-        setups.argmax(1, 128, "bf16", True),
+    rope, decode, choose = (
+        attention_launches.rope_cache(1, *sizes, capacity),
+        attention_launches.fmha_decode(*sizes, capacity, 8),
+        launches.argmax(1, 128, "bf16", advance=1),
     )
-    rope, decode, choose = (loaded(backend, step.kernel, **step.params) for step in steps)
-    partials, counters = backend.empty(steps[1].partials, "f32"), backend.zeros(steps[1].counters, "u32")
+    counters = (workspace := Workspace(backend)).holding(decode.partials, decode.counters)["counters"]
     position, token, row = (
         backend.array(np.array([prompt], np.uint32)),
         backend.empty(1, "u32"),
         backend.empty(256, "bf16"),
     )
-    with backend.capture() as graph:
-        rope.launch(q, k, v, row, 0, 0, frequencies, position, 1, 256, capacity, 0.0, grid=steps[0].grid)
-        decode.launch(out, q, k, v, position, partials, counters, 1, capacity, 0.125, grid=steps[1].grid)
-        choose.launch(token, out, position, 128, 1)
+    given = {"q": q, "k_cache": k, "v_cache": v, "qkv": row, "frequencies": frequencies, "positions": position}
+    with backend.capture() as graph, workspace:
+        run(backend, rope, given)
+        run(backend, decode, given | {"out": out, "lengths": position, "added": 1})
+        run(backend, choose, {"tokens": token, "logits": out, "positions": position})
     caches = torch.zeros(2, 1, 1, total, 64, dtype=BF16)
     exact, bound = attention(ops.rope_cache(qkv, *caches, frequencies_of(64)), *caches, [total], [total], True)
     for step in range(prompt, total):
@@ -220,7 +219,10 @@ LOCKED = np.broadcast_to(np.float16(0), K.shape)
         (lambda: ops.fmha_decode(Q[:, 0], K, K, scale=0), "scale must be a number from"),
         (lambda: ops.fmha_decode(Q[:, 0], K, K, [1.5]), "lengths must be integers"),
         (lambda: ops.fmha_decode(random(0, 1, 34, 64), K, K), "up to 16 heads for each of keys, not 17"),
-        (lambda: setups.fmha_decode(4, 2, 64, 2**24 + 1, 100), "capacity must be a whole number from 0 to 16777216"),
+        (
+            lambda: attention_launches.fmha_decode(4, 2, 64, 2**24 + 1, 100),
+            "capacity must be a whole number from 0 to 16777216",
+        ),
         (lambda: ops.rope_cache(QKV, K, K, TURNS, 7), "positions must be a whole number from 0 to 6"),
         (lambda: ops.rope_cache(QKV, K[:, :, :1], K[:, :, :1], TURNS), "2 tokens do not fit in a cache for 1"),
         (lambda: ops.rope_cache(QKV[..., :256], K, K, TURNS), r"\(heads \+ 4\) \* 64 values, not 256"),

@@ -5,7 +5,8 @@ from support.products import ACTIVATIONS, DTYPES, assert_is_product, exact_value
 from ptxgen import Simulator, ops
 from ptxgen.errors import InputError
 from ptxgen.formats import SCHEMES
-from ptxgen.ops import dispatch, operands, product, tuning
+from ptxgen.ops import tuning
+from ptxgen.ops.product import operands
 from ptxgen.runtime.timing import Times
 
 TARGETS = "sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"
@@ -53,10 +54,10 @@ def test_unlike_operands_and_odd_depths_lose_nothing(device, a, b, depth):
     check(device, a, b, (5, depth), (40, depth))
 
 
-def test_with_many_rows_the_weights_are_widened_once(monkeypatch):
+def test_with_many_rows_the_weights_are_widened_once(monkeypatch, runners):
     monkeypatch.setattr(operands, "MANY_ROWS", 41)
     check(Simulator("sm_80", sanitize=True), "bf16", "nvfp4", (41, 80), (23, 80))
-    assert next(reversed(dispatch._PLANS.values())).product.function.name == "gemm_bf16"
+    assert "gemm_bf16" in [runner.function.name for runner in runners]
 
 
 def test_integer_sums_do_not_overflow():
@@ -169,46 +170,27 @@ def test_a_feed_forward_layer_names_its_own_arguments(wrong, message):
         ops.ffn(**dict.fromkeys(["x", "gate", "up", "down"], operand("bf16", 8, 8)) | wrong)
 
 
-@pytest.mark.parametrize(("kind", "m", "depth"), [("nvfp4", 40, 64), ("bf16", 1, 4096)])
-def test_a_product_like_an_earlier_one_skips_its_planning_and_no_more(backend, monkeypatch, kind, m, depth):
-    def operands(seed):
-        x, w = (backend.array(operand("bf16", rows, depth, seed=seed)) for rows in (m, 16))
-        return x if kind == "bf16" else ops.quantize(x, kind), ops.quantize(w, "nvfp4")
-
-    ops.matmul(*operands(0), out_dtype="f32")
-    x, w = operands(1)
-    halved = ops.matmul(x, w, out_dtype="f32", alpha=0.5).numpy()
-    assert ops.matmul(x, w).dtype == DTYPES["bf16"]
-    monkeypatch.setattr(dispatch, "_placed", None)
-    np.testing.assert_array_equal(ops.matmul(x, w, out_dtype="f32").numpy(), 2 * halved)
-
-
 def test_operands_move_to_the_device_that_is_asked_for():
     qx, qw = operand("nvfp4", 3, 64, device="sim:sm_100a"), operand("nvfp4", 4, 64, device="sim:sm_103f")
     assert_is_product(ops.matmul(qx, qw, device="sim:sm_121a"), qx, qw)
 
 
-def test_a_kept_tensor_map_serves_new_contents_and_keeps_no_memory(gpu):
+def test_a_kept_tensor_map_serves_new_contents_and_keeps_no_memory(gpu, runners):
     for seed in range(2):
         x, w = operand("bf16", 40, 64, seed=seed), operand("bf16", 8, 64, seed=seed)
         assert_is_product(ops.matmul(gpu.array(x), gpu.array(w), out_dtype="f32").numpy(), x, w)
-    maps = next(reversed(dispatch._PLANS.values())).product._maps
-    assert {each._owners for *_, known in maps for each in known.values()} == {None}
+    assert {each._owners for each in runners[-1]._maps.values()} == {None}
 
 
-def test_tuning_keeps_the_fastest_for_later_programs(gpu, monkeypatch, tmp_path):
+def test_tuning_keeps_the_fastest_for_later_programs(gpu, monkeypatch, tmp_path, runners):
     def timed(gpu, work, runs):
         work()
         return Times(next(times), 0, 0)
 
-    def forget():
-        dispatch._PLANS.clear()
-        product.product_for.cache_clear()
-
     def chosen(**options):
-        forget()
+        tuning.choice_for.cache_clear()
         assert_is_product(ops.matmul(x, w, out_dtype="f32", device=gpu, **options), x, w)
-        return next(iter(dispatch._PLANS.values())).product.chosen
+        return runners[-1].launch
 
     x, w, times = operand("bf16", 3, 64), operand("bf16", 300, 64), iter([5, 4, 6])
     monkeypatch.setenv("PTXGEN_CACHE_DIR", str(tmp_path))
@@ -220,6 +202,17 @@ def test_tuning_keeps_the_fastest_for_later_programs(gpu, monkeypatch, tmp_path)
     (record,) = (tmp_path / "tuned").iterdir()
     record.write_bytes(b"\xff damaged")
     assert chosen() == modelled
+
+
+def test_a_tuned_choice_serves_the_same_problem_in_any_shape(gpu, monkeypatch, tmp_path, runners):
+    x, w, times = operand("bf16", 6, 64), operand("bf16", 296, 64), iter([5, 4])
+    monkeypatch.setenv("PTXGEN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "time_on", lambda *_: Times(next(times), 0, 0))
+    monkeypatch.setattr(tuning, "CANDIDATES", 2)
+    for shape, tune in [((2, 3, 64), False), ((6, 64), True), ((2, 3, 64), False), ((3, 2, 64), False)]:
+        ops.matmul(x.reshape(shape), w, tune=tune, device=gpu)
+    modelled, *others = (runner.launch for runner in runners)
+    assert others == [modelled.alternatives[0]] * 3
 
 
 def test_tuning_times_real_launches(gpu, monkeypatch):

@@ -9,8 +9,7 @@ from ptxgen import Simulator, ops
 from ptxgen.errors import InputError
 from ptxgen.formats import SCHEMES, Scheme
 from ptxgen.formats.schemes import LAYOUTS, SCALE_TYPES, VALUES
-from ptxgen.kernels import dequantize, quantize
-from ptxgen.kernels.cast.plan import plan_dequantize, plan_quantize
+from ptxgen.kernels.cast.plan import dequantize_launch, quantize_launch
 from ptxgen.toolchain.ptxas import assemble
 
 DTYPES = [ml_dtypes.bfloat16, np.float16, np.float32]
@@ -82,8 +81,8 @@ def test_a_random_scheme_on_a_random_shape_follows_its_recipe_and_assembles(seed
     sim, scheme, x, out_dtype = random_case(np.random.default_rng(seed))
     q = check(sim, scheme, x, out_dtype)
     if seed % 4 == 0:
-        for kernel, plan in [(quantize, plan_quantize), (dequantize, plan_dequantize)]:
-            assert assemble(kernel.build(sim.target, **plan(scheme, q._dtype, x.shape).params)).cubin
+        for launch in (quantize_launch, dequantize_launch):
+            assert assemble(launch(scheme, q._dtype, x.shape).build(sim.target)).cubin
 
 
 @pytest.mark.parametrize("scale", ["f32", "bf16", "f16", "ue4m3"])

@@ -3,6 +3,6 @@
 The reference on the host holds for the kernel's default parameters.
 """
 
-from ptxgen.diagnostics.workloads import casts, llm, products
+from ptxgen.diagnostics.workloads import attention, casts, llm, products
 
-WORKLOADS = casts.WORKLOADS | products.WORKLOADS | llm.WORKLOADS
+WORKLOADS = casts.WORKLOADS | products.WORKLOADS | llm.WORKLOADS | attention.WORKLOADS

@@ -4,43 +4,56 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from attrs import field, frozen
+from attrs import evolve, frozen
 from numpy.typing import NDArray
 
+from ptxgen.builder.kernel import Kernel
 from ptxgen.diagnostics import host
-from ptxgen.diagnostics.trial import Results
+from ptxgen.diagnostics.trial import LibraryTrial, Results
 from ptxgen.errors import InputError
 from ptxgen.formats import Scheme, to_numpy
 from ptxgen.formats.dtypes import as_dtype
 from ptxgen.formats.names import FLOAT_NAMES
-from ptxgen.isa.targets import Dims
+from ptxgen.isa.targets import Target
 from ptxgen.kernels.cast.plan import scale_matrix
+from ptxgen.kernels.launch import Launch
 from ptxgen.ops.buffers import buffers_of
+from ptxgen.toolchain.chips import Chip
 
 Peer = tuple[str, Callable[[], object]]
 
 
 @frozen
-class Launch:
-    """`peer` takes the module torch and the arguments, with each array as a tensor; it gives a name and a call."""
+class Job:
+    """A launch record with made-up arguments, and what is known of its result."""
 
-    arguments: Sequence[object]
-    grid: Dims
-    params: Mapping[str, Any] = field(factory=dict)
-    """Those of the kernel's that follow from the shape."""
+    launch: Launch
+    given: Mapping[str, Any]
+    """The arguments that the record lacks, by name, with arrays on the host."""
     reference: Callable[[], Results] = dict
+    """Computes the expected arrays on the host, by name."""
     tolerance: float = 0
     operations: int = 0
     peer: Callable[..., Peer] | None = None
+    """Takes the module torch and, by name, `given` with each array as a tensor. Returns a name and torch's call."""
+
+    def trial(self, target: Target) -> LibraryTrial:
+        program, expected = self.launch.build(target), self.reference()
+        return LibraryTrial(program, (), expected, tolerance=self.tolerance, launch=self.launch, given=self.given)
 
 
 @frozen
 class Workload:
-    """`make` takes the chip, the kernel's parameters and a shape."""
+    """`make` takes the chip, the kernel's parameters and a shape. There is a shape to try and one to time."""
 
-    make: Callable[..., Launch]
+    make: Callable[..., Job]
     to_try: tuple[int, ...]
     to_time: tuple[int, ...]
+
+    def job(self, kernel: Kernel, chip: Chip, params: Mapping[str, Any], shape: Sequence[int]) -> Job:
+        """A job for this very kernel. It keeps those of `params` that the shape does not decide."""
+        job = self.make(chip, params, *shape)
+        return evolve(job, launch=evolve(job.launch, kernel=kernel, params={**params, **job.launch.params}))
 
 
 def random_values(dtype: str, rows: int, columns: int, seed: int = 0) -> NDArray[Any]:

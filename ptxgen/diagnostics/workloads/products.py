@@ -5,19 +5,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from attrs import asdict
 from numpy.typing import NDArray
 
-from ptxgen.diagnostics.trial import MapOf, Results
-from ptxgen.diagnostics.workloads.base import Launch, Peer, Workload, outputs_of, random_operand, random_values
+from ptxgen.diagnostics.trial import Results
+from ptxgen.diagnostics.workloads.base import Job, Peer, Workload, outputs_of, random_operand, random_values
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype
-from ptxgen.kernels.gemm.arguments import OUT_NAMES, arguments_of, operand_names
-from ptxgen.kernels.gemm.kernel import GEMMS
+from ptxgen.kernels.gemm.kernel import GEMMS, launch_of
 from ptxgen.kernels.gemm.kinds import Kind
 from ptxgen.kernels.gemm.launch import Problem
 from ptxgen.kernels.gemm.options import Options
 from ptxgen.kernels.gemm.plan import Plan
+from ptxgen.kernels.launch import buffer_names
 from ptxgen.toolchain.chips import Chip
 from ptxgen.toolchain.roofline import candidates
 
@@ -32,8 +31,7 @@ def _operand(kind: Kind, seed: int, rows: int, depth: int) -> tuple[list[Any], C
     return [values, *buffers[1:]], lambda: values.astype(np.float64)
 
 
-def _peer(plan: Plan, names: list[str], torch: Any, *arguments: Any) -> Peer:
-    given = dict(zip(names, arguments, strict=True))
+def _peer(plan: Plan, torch: Any, **given: Any) -> Peer:
     a, b, out = given["a"], given["b"], given["out"]
     if plan.a.is_half:
         weights = b if plan.b.is_half else a.new_zeros(out.shape[1], a.shape[1])
@@ -45,7 +43,7 @@ def _peer(plan: Plan, names: list[str], torch: Any, *arguments: Any) -> Peer:
     return "_scaled_mm", lambda: torch._scaled_mm(a, b.T, *scales, out_dtype=out.dtype)
 
 
-def _gemm(chip: Chip, params: Mapping[str, Any], m: int, n: int, depth: int) -> Launch:
+def _gemm(chip: Chip, params: Mapping[str, Any], m: int, n: int, depth: int) -> Job:
     if n % params["align"]:
         raise InputError(f"N must be a multiple of align, which is {params['align']}; pass -p align=1.")
     chosen = candidates(Options(**params), Problem(m, n, depth).checked(), chip)[0]
@@ -53,31 +51,20 @@ def _gemm(chip: Chip, params: Mapping[str, Any], m: int, n: int, depth: int) -> 
     outputs = (
         outputs_of(plan.out_scheme, (m, n)) if plan.out_scheme else [np.zeros((m, n), as_dtype(options.out_dtype))]
     )
-    given: dict[str, Any] = dict(zip(OUT_NAMES, outputs, strict=False)) | chosen.scalars | {"alpha": 1.0}
+    given: dict[str, Any] = dict(zip(buffer_names("out"), outputs, strict=False))
     for seed, (name, (kind, _)) in enumerate(plan.operands.items()):
         buffers, values[name] = _operand(kind, seed, m if name == "a" else n, depth)
-        given |= zip(operand_names(name), buffers, strict=False)
+        given |= zip(buffer_names(name), buffers, strict=False)
     for name, rows in [("bias", 1), ("residual", m)]:
         given[name] = getattr(options, name) != "none" and random_values(getattr(options, name), rows, n)
-    if options.split:
-        given |= {"partials": np.zeros(chosen.partials, np.float32), "counters": np.zeros(chosen.counters, np.uint32)}
-    names = [argument.name for argument in arguments_of(plan)]
-    given |= {name: MapOf(names.index(boxes.source), boxes) for name, boxes in chosen.maps.items()}
 
     def reference() -> Results:
         x, *weights = (values[name]() for name in plan.operands)
         y, *others = (x @ w.T for w in weights)
-        return {0: (y * (1 + np.tanh(y / 2)) / 2 * others[0] if others else y).astype(outputs[0].dtype)}
+        return {"out": (y * (1 + np.tanh(y / 2)) / 2 * others[0] if others else y).astype(outputs[0].dtype)}
 
-    return Launch(
-        [given[name] for name in names],
-        chosen.grid,
-        asdict(options),
-        reference,
-        2.0**-7,
-        2 * m * n * depth * (1 + options.gated),
-        None if options.gated else partial(_peer, plan, names),
-    )
+    operations, peer = 2 * m * n * depth * (1 + options.gated), None if options.gated else partial(_peer, plan)
+    return Job(launch_of(chosen), given, reference, 2.0**-7, operations, peer)
 
 
 _GEMM, _GEMV = Workload(_gemm, (130, 264, 576), (2048, 2048, 1024)), Workload(_gemm, (3, 264, 1088), (1, 12288, 4096))

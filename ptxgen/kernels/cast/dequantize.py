@@ -87,6 +87,9 @@ def dequantizer(name: str, summary: str, usual: str) -> Kernel:
     return kernel(block=lambda **p: tile_of(**p).threads, grid=lambda **p: tile_of(**p).formulas)(function)
 
 
+dequantize = dequantizer("dequantize", "Restore the values of any scheme to floats.", "mxfp8")
+
+
 @kernel(block=RELAYOUT_THREADS, grid=(f"cdiv(columns, {RELAYOUT_THREADS})", "min(rows, 65535)"))
 def relayout_scales(
     k: Builder,

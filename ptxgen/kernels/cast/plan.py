@@ -1,13 +1,15 @@
-"""Choosing a cast kernel's parameters and grid for a shape."""
+"""The launch records of the casts."""
 
 import math
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 from ptxgen.errors import InputError
 from ptxgen.formats.schemes import MAX_EXTENT, Scheme
 from ptxgen.kernels.cast import dequantize, quantize
 from ptxgen.kernels.cast.source import Source
-from ptxgen.kernels.cast.tiling import ALIGN, LONGEST_ROW, Tile, power_above
+from ptxgen.kernels.cast.tiling import ALIGN, LONGEST_ROW, power_above
+from ptxgen.kernels.launch import Launch, unused
 from ptxgen.layout.nested import ceil_div
 from ptxgen.layout.scales import ATOM, PER_WORD, TMA_BYTES, atom_count
 
@@ -15,24 +17,8 @@ MAX_COLUMNS = 2**30 - 1
 """A row's bytes fit in 32 bits."""
 
 
-class Plan(NamedTuple):
-    """`rows` and `columns` are the kernel's arguments: where groups allow, a tensor is cast as one long row."""
-
-    params: dict[str, Any]
-    rows: int
-    columns: int
-    tile: Tile
-
-    @property
-    def grid(self) -> tuple[int, int, int]:
-        return self.tile.grid(self.rows, self.columns)
-
-    @property
-    def finds_maxima(self) -> bool:
-        return self.tile.holds_groups(self.params["span"])
-
-
 def _arrange(scheme: Scheme, shape: tuple[int, ...], other: Scheme | None) -> tuple[dict[str, Any], int, int]:
+    """A cast's parameters, rows and columns. Where its groups allow, a tensor is cast as one long row."""
     rows, columns, (block_rows, group) = math.prod(shape[:-1]), shape[-1], scheme.granularity
     movable = other is None and scheme.axis == -1 and scheme.layout == "plain" and not scheme.packed_scales
     in_order = block_rows == 1 and group and group & (group - 1) == 0 and (columns % group == 0 or rows == 1)
@@ -58,15 +44,46 @@ def _arrange(scheme: Scheme, shape: tuple[int, ...], other: Scheme | None) -> tu
     )
 
 
-def plan_quantize(scheme: Scheme, dtype: str, shape: tuple[int, ...]) -> Plan:
-    """For `absmax` too. `dtype` is a float type, or the scheme of a quantised input."""
+@lru_cache(maxsize=4096)
+def quantize_launch(
+    scheme: Scheme, dtype: str, shape: tuple[int, ...], calibrated: bool = False, stochastic: bool = False
+) -> Launch:
+    """`dtype` is the input's float type, or its scheme if it is quantised already."""
     params, rows, columns = _arrange(scheme, shape, Source.of(dtype).scheme)
-    return Plan(params | {"dtype": dtype}, rows, columns, quantize.tile_of(dtype=dtype, **params))
+    params |= {"dtype": dtype, "calibrated": calibrated, "stochastic": stochastic}
+    tile, arguments = quantize.tile_of(**params), {"rows": rows, "columns": columns, "key": 0}
+    arguments |= unused("tensor_scale", "tensor_maximum", "x_scales", "x_tensor_scale")
+    arguments |= unused("maxima") if tile.holds_groups(params["span"]) else {}
+    return Launch(quantize.quantize, params, tile.grid(rows, columns), arguments)
 
 
-def plan_dequantize(scheme: Scheme, out_dtype: Any, shape: tuple[int, ...]) -> Plan:
+def needs_maxima(launch: Launch) -> bool:
+    """Whether a launch of `quantize` has groups larger than a block, whose maxima `absmax` must find first."""
+    return "maxima" not in launch.arguments
+
+
+@lru_cache(maxsize=4096)
+def absmax_launch(scheme: Scheme, dtype: str, shape: tuple[int, ...], finite: bool = False) -> Launch:
+    params, rows, columns = _arrange(scheme, shape, Source.of(dtype).scheme)
+    params |= {"dtype": dtype, "finite": finite}
+    arguments = {"rows": rows, "columns": columns, **unused("x_scales", "x_tensor_scale")}
+    return Launch(quantize.absmax, params, quantize.tile_of(**params).grid(rows, columns), arguments)
+
+
+@lru_cache(maxsize=4096)
+def dequantize_launch(scheme: Scheme, out_dtype: str, shape: tuple[int, ...]) -> Launch:
     params, rows, columns = _arrange(scheme, shape, None)
-    return Plan(params | {"out_dtype": out_dtype}, rows, columns, dequantize.tile_of(out_dtype=out_dtype, **params))
+    params["out_dtype"], arguments = out_dtype, {"rows": rows, "columns": columns, **unused("tensor_scale")}
+    return Launch(dequantize.dequantize, params, dequantize.tile_of(**params).grid(rows, columns), arguments)
+
+
+@lru_cache(maxsize=1024)
+def relayout_launch(scheme: Scheme, to: Scheme, shape: tuple[int, ...]) -> Launch:
+    """It moves the scales of a tensor of `shape` from one scheme's layout to another's."""
+    rows, columns = scale_matrix(scheme, shape)
+    grid = ceil_div(columns, dequantize.RELAYOUT_THREADS), min(rows, 65535)
+    params = {"scheme": scheme.text, "to": to.text}
+    return Launch(dequantize.relayout_scales, params, grid, {"rows": rows, "columns": columns})
 
 
 def scale_matrix(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:

@@ -180,3 +180,6 @@ class _Output:
         if isinstance(self._way, Stage):
             self._window.k.bar_sync()
             self._way.drain()
+
+
+quantize = quantizer("quantize", "Quantise floats, or quantised values again, to any scheme.", "mxfp8")

@@ -1,27 +1,18 @@
 """A GEMM's arguments. A build has only those that its options use."""
 
-from functools import cache
-
 from ptxgen.ir.program import TENSOR_MAP, Argument
 from ptxgen.kernels.gemm.launch import Problem
 from ptxgen.kernels.gemm.plan import Plan
-
-OUT_NAMES = "out", "out_scales", "out_tensor_scale"
-
-
-@cache
-def operand_names(name: str) -> tuple[str, str, str]:
-    """In the order of a quantised tensor's buffers."""
-    return name, f"{name}_scales", f"{name}_tensor_scale"
+from ptxgen.kernels.launch import buffer_names
 
 
 def arguments_of(plan: Plan) -> tuple[Argument, ...]:
     options, scheme = plan.options, plan.out_scheme
     results = "any" if scheme else options.out_dtype, scheme and "any", scheme and scheme.two_level and "f32"
-    pointers: dict[str, object] = dict(zip(OUT_NAMES, results, strict=True))
+    pointers: dict[str, object] = dict(zip(buffer_names("out"), results, strict=True))
     for name, (kind, _) in plan.operands.items():
         types = kind.element.name if kind.is_half else "any", kind.has_scales and "any", kind.two_level and "f32"
-        pointers |= zip(operand_names(name), types, strict=True)
+        pointers |= zip(buffer_names(name), types, strict=True)
     pointers |= {"bias": options.bias, "residual": options.residual}
     pointers |= {"partials": options.split and "f32", "counters": options.split and "u32"}
     return (

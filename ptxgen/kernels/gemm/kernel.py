@@ -15,12 +15,14 @@ from ptxgen.ir.program import Argument, ParamValue
 from ptxgen.isa.targets import Target
 from ptxgen.kernels.gemm.arguments import arguments_of
 from ptxgen.kernels.gemm.epilogue import epilogue
+from ptxgen.kernels.gemm.launch import Tiling
 from ptxgen.kernels.gemm.matrix import Matrix
 from ptxgen.kernels.gemm.options import Options
 from ptxgen.kernels.gemm.plan import Plan, plan_for
 from ptxgen.kernels.gemm.schedule import Schedule, Work
 from ptxgen.kernels.gemm.warp_loop import warp_loop
 from ptxgen.kernels.gemm.warpgroup_loop import warpgroup_loop
+from ptxgen.kernels.launch import Launch
 from ptxgen.tiles.pipeline import Feed, Pipeline
 from ptxgen.tiles.tma_pipeline import TmaPipeline
 
@@ -103,3 +105,17 @@ def gemm_for(plan: Plan) -> Gemm:
     if plan.a.inner_group:
         return gemm_mxfp8 if plan.atom.in_bytes else gemm_nvfp4 if plan.a.inner_group == 16 else gemm_mxfp4
     return {"bf16": gemm_bf16, "f16": gemm_f16, "s8": gemm_int8}.get(plan.a.element.name, gemm_fp8)
+
+
+def launch_of(tiling: Tiling) -> Launch:
+    """The launch record of a GEMM whose tiles and schedule have been chosen."""
+    plan, split = tiling.plan, tiling.plan.options.split
+    return Launch(
+        gemm_for(plan),
+        asdict(plan.options),
+        (tiling.grid,),
+        tiling.problem._asdict() | {"split_tiles": tiling.split_tiles, "alpha": 1.0},
+        partials=tiling.partials if split else 0,
+        counters=max(1, tiling.counters) if split else 0,
+        maps=tiling.maps,
+    )

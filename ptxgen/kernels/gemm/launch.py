@@ -8,6 +8,7 @@ from ptxgen.errors import InputError
 from ptxgen.formats.schemes import MAX_EXTENT
 from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.kernels.gemm.plan import Plan
+from ptxgen.kernels.launch import Boxes
 from ptxgen.layout.nested import ceil_div
 from ptxgen.tiles.scales import copied_shape
 
@@ -32,18 +33,8 @@ class Problem(NamedTuple):
         return self
 
 
-class Boxes(NamedTuple):
-    """How a tensor map reads the bytes of the argument `source`."""
-
-    source: str
-    dtype: str
-    shape: tuple[int, int]
-    box: tuple[int, int]
-    swizzle: int
-
-
 @frozen
-class Launch:
+class Tiling:
     """`grid` blocks share the last `split_tiles` tiles along K, and take the others whole."""
 
     plan: Plan
@@ -87,10 +78,6 @@ class Launch:
     @property
     def counters(self) -> int:
         return self.split_tiles * self.plan.threads // WARP_SIZE
-
-    @property
-    def scalars(self) -> dict[str, int]:
-        return self.problem._asdict() | {"split_tiles": self.split_tiles}
 
     @property
     def maps(self) -> dict[str, Boxes]:

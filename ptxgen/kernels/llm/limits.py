@@ -3,7 +3,9 @@
 import numbers
 from typing import Any, Literal
 
+from ptxgen.builder.convert.formats import FORMATS
 from ptxgen.errors import InputError
+from ptxgen.isa.types import f32
 
 Half = Literal["bf16", "f16"]
 Align = Literal[1, 2, 4, 8]
@@ -19,6 +21,12 @@ def require_size(name: str, value: Any, most: int, least: int = 1) -> int:
     if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise InputError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")
     return int(value)
+
+
+def require_number(name: str, value: Any, least: float = 0, most: float = FORMATS[f32].largest) -> float:
+    if not isinstance(value, numbers.Real) or not least <= float(value) <= most:
+        raise InputError(f"{name} must be a number from {least:.3g} to {most:.3g}, not {value!r}.")
+    return float(value)
 
 
 def group_of(heads: int, kv_heads: int) -> int:

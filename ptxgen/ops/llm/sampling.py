@@ -1,24 +1,24 @@
 """Choosing tokens."""
 
+from __future__ import annotations
+
 import math
+import sys
 from typing import Any
 
-import numpy as np
-
 from ptxgen.formats.schemes import MAX_EXTENT
-from ptxgen.kernels.llm import setups
-from ptxgen.ops.homes import is_traced
-from ptxgen.ops.llm.call import U32, Call
+from ptxgen.kernels.llm import launches
+from ptxgen.ops import tracing
+from ptxgen.ops.call import U32, Call
+from ptxgen.ops.tracing import Tensor, is_traced, torch_op
 from ptxgen.runtime.device import Device
 
 
-def argmax(logits: Any, *, device: Device | str | None = None) -> Any:
+def argmax(logits: Any, *, out: Any = None, device: Device | str | None = None) -> Any:
     """The index of the largest along the last axis, as int32: the first of equals, and of NaNs if there is one."""
     if is_traced(logits):
-        from ptxgen.ops import torch_llm
-
-        return torch_llm.trace("argmax", device, logits)
-    return run_argmax(logits, device)
+        return tracing.into(out, tracing.trace("argmax", device, logits))
+    return choose(logits, None, None, out, device)
 
 
 def sample(
@@ -29,6 +29,7 @@ def sample(
     temperature: float = 1.0,
     top_k: int = 0,
     top_p: float = 1.0,
+    out: Any = None,
     device: Device | str | None = None,
 ) -> Any:
     """Draw an index along the last axis, as int32. The draw follows from the seed, the row and the row's `step`.
@@ -37,30 +38,38 @@ def sample(
     their weight. A `top_k` of 0 keeps all, and a temperature of 0 gives `argmax`.
     """
     if is_traced(logits):
-        from ptxgen.ops import torch_llm
-
-        step = torch_llm.counts(logits, step, logits.shape[:-1])
-        return torch_llm.trace("sample", device, logits, step, seed, temperature, top_k, top_p)
-    return run_sample(logits, step, seed, temperature, top_k, top_p, device)
+        step = tracing.counts(logits, step, logits.shape[:-1])
+        return tracing.into(out, tracing.trace("sample", device, logits, step, seed, temperature, top_k, top_p))
+    return choose(logits, step, (seed, temperature, top_k, top_p), out, device)
 
 
-def run_argmax(logits: Any, device: Device | str | None = None) -> Any:
-    return _choose(Call("logits", logits, device), None, ())
-
-
-def run_sample(
-    logits: Any, step: Any, seed: int, temperature: float, top_k: int, top_p: float, device: Device | str | None = None
+def choose(
+    logits: Any, step: Any, settings: tuple[Any, ...] | None, out: Any, device: Device | str | None, advance: int = 0
 ) -> Any:
-    return _choose(Call("logits", logits, device), step, setups.check_sampling(seed, temperature, top_k, top_p))
+    """`sample`, or without settings `argmax`. The kernel adds `advance` to each of `step`, in place."""
+    logits = (call := Call("logits", logits, device)).first
+    *outer, vocabulary = logits.with_axes("...", "vocabulary")
+    shape, arguments = tuple(outer), launches.check_sampling(*settings) if settings else {}
+    launch = (launches.sample if settings else launches.argmax)(math.prod(outer), vocabulary, logits.floats, advance)
+    with call:
+        steps = call.counts("step", step, shape, MAX_EXTENT) if settings or advance else None
+        tokens = call.output(shape, "s32", out)
+        unsigned = tokens.view(sys.modules["torch"].uint32 if hasattr(tokens, "is_cuda") else U32)
+        call.run(launch, tokens=unsigned, logits=logits, positions=steps, **arguments)
+        return call.give(tokens)
 
 
-def _choose(call: Call, step: Any, settings: tuple[Any, ...]) -> Any:
-    *outer, vocabulary = call.first.with_axes("...", "vocabulary")
-    shape, setup = (
-        tuple(outer),
-        (setups.sample if settings else setups.argmax)(math.prod(outer), vocabulary, call.first.kind),
-    )
-    with call.on_stream():
-        steps = call.counts("step", step, shape, MAX_EXTENT) if settings else 0
-        call.launch(setup, tokens := call.empty(shape, U32), call.take(call.first), steps, vocabulary, 0, *settings)
-        return call.home.give(call.home.adopt(call.device, tokens, shape, np.dtype(np.int32)))
+def _fake_tokens(logits: Any, **_: Any) -> Any:
+    return logits.new_empty(logits.shape[:-1], dtype=sys.modules["torch"].int32)
+
+
+@torch_op("argmax", _fake_tokens)
+def _argmax(logits: Tensor, on: str | None = None) -> Tensor:
+    return choose(logits, None, None, None, on)
+
+
+@torch_op("sample", _fake_tokens)
+def _sample(
+    logits: Tensor, step: Tensor, seed: int, temperature: float, top_k: int, top_p: float, on: str | None = None
+) -> Tensor:
+    return choose(logits, step, (seed, temperature, top_k, top_p), None, on)

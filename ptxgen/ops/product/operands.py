@@ -13,14 +13,12 @@ from ptxgen.isa.table import exists_on
 from ptxgen.isa.targets import Target
 from ptxgen.kernels.gemm.kinds import HALVES, kind_of
 from ptxgen.kernels.gemm.launch import Problem
-from ptxgen.kernels.gemm.padding import pad_rows
+from ptxgen.kernels.gemm.padding import pad_launch
 from ptxgen.kernels.gemm.plan import native_atom
 from ptxgen.layout.scales import ATOM_ROWS
+from ptxgen.ops.call import Call, Given
 from ptxgen.ops.cast import restore
-from ptxgen.ops.homes import OnDevice
-from ptxgen.ops.loading import loaded
 from ptxgen.ops.tensor import QuantizedTensor
-from ptxgen.runtime.device import Device
 from ptxgen.tiles.atoms import MmaAtom
 
 MANY_ROWS = 1024
@@ -88,28 +86,27 @@ def routes(x: str, w: str, target: Target, problem: Problem) -> tuple[Route, Rou
     return first, second if problem.m >= MANY_ROWS else Route(second.stored)
 
 
-def buffers_for(operand: Any, route: Route, shape: tuple[int, ...], device: Device, home: OnDevice) -> tuple[Any, ...]:
-    """Its elements and then, as far as it has them, its scales and its tensor's scale."""
-    if isinstance(operand, QuantizedTensor):
-        operand = operand.with_layout(get_scheme(route.stored).layout)
-        data, *scales = operand._buffers
-        data = _widened(operand, route.widened_to) if route.widened_to else data
+def buffers_for(call: Call, operand: Given, route: Route) -> tuple[Any, ...]:
+    """An operand's buffers in the route's kind: its elements, and then any scales and tensor scale."""
+    if operand.scheme:
+        tensor = operand.value.with_layout(get_scheme(route.stored).layout)
+        data, *scales = tensor._buffers
+        data = _widened(call, tensor, route.widened_to) if route.widened_to else data
     else:
-        data, scales = home.take(device, operand), []
-    kind, rows = kind_of(route.kind), math.prod(shape[:-1])
-    if (size := shape[-1] * kind.bits // 8) != (padded := kind.row_bytes(shape[-1])):
-        dtype = as_dtype(kind.element.name if kind.is_half else "u8")
-        source, data = data, home.empty(device, (rows, padded // dtype.itemsize), dtype)
-        loaded(device, pad_rows).launch(data, source, rows, size, padded // 4)
+        data, *scales = operand.buffers()
+    kind, (*outer, depth) = kind_of(route.kind), operand.shape
+    if (size := depth * kind.bits // 8) != (padded := kind.row_bytes(depth)):
+        dtype, rows = as_dtype(kind.element.name if kind.is_half else "u8"), math.prod(outer)
+        source, data = data, call.empty((rows, padded // dtype.itemsize), dtype)
+        call.run(pad_launch(rows, size, padded), out=data, x=source)
     return data, *scales
 
 
-def _widened(q: QuantizedTensor, half: str) -> Any:
-    """Its codes, times its scales if those are interleaved."""
-    scheme, device, home = q.scheme, q.device, q._home
-    device._fill(one := home.empty(device, (1,), np.dtype(np.float32)), _ONE, 4)
+def _widened(call: Call, q: QuantizedTensor, half: str) -> Any:
+    """A tensor's codes as a 16-bit type, multiplied by its scales if those are interleaved."""
+    scheme, one = q.scheme, call.filled((1,), "f32", _ONE)
     if scheme.layout == "interleaved":
         buffers = (*q._buffers[:2], one)[: len(q._buffers)]
     else:
         scheme, buffers = Scheme(scheme.value, store=scheme.store), (q._buffers[0], one)
-    return restore(QuantizedTensor(scheme.text, q.shape, q._dtype, buffers, home, device), half)
+    return restore(call, QuantizedTensor(scheme.text, q.shape, q._dtype, buffers, q._home, q.device), half)

@@ -1,0 +1,138 @@
+"""Running launch records: every library kernel is built, given its workspace and launched here."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+
+from ptxgen.builder.kernel import Kernel
+from ptxgen.driver.declarations import Constant
+from ptxgen.errors import TargetError
+from ptxgen.ir.program import ParamValue
+from ptxgen.kernels.launch import Boxes, Launch
+from ptxgen.ops.homes import ON_DEVICE, OnDevice
+from ptxgen.runtime import foreign, tensor_map
+from ptxgen.runtime.array import Array
+from ptxgen.runtime.cuda import Gpu
+from ptxgen.runtime.device import Device
+from ptxgen.runtime.function import Function
+from ptxgen.toolchain.chips import Chip, nearest_chip
+
+_F32, _U32 = np.dtype(np.float32), np.dtype(np.uint32)
+_KEPT_MAPS = 1024
+_L2_PROMOTION = 128
+
+
+@lru_cache(maxsize=64)
+def chip_of(device: Device) -> Chip:
+    """The chip that launches are planned for. The simulator stands for the whole of the nearest one."""
+    chip = nearest_chip(device.target)
+    if not isinstance(device, Gpu):
+        return chip
+    return chip.with_sms(device._backend.context.attribute(Constant.DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))
+
+
+@contextmanager
+def for_device(device: Device, name: str) -> Iterator[None]:
+    """Add the way out to the error that is raised where the device's target lacks something."""
+    try:
+        yield
+    except TargetError as error:
+        raise TargetError(f'{name} cannot run on {device}: {error.message}\ndevice="sim" runs it on the CPU.') from None
+
+
+@lru_cache(maxsize=1024)
+def loaded(device: Device, kernel: Kernel, **params: ParamValue) -> Function:
+    """A kernel, built and loaded once for each device."""
+    with for_device(device, kernel.name):
+        program = kernel.build(device.target, **params)
+    return device.load(program)
+
+
+class _Local(threading.local):
+    workspace: "Workspace | None" = None
+
+
+_LOCAL = _Local()
+
+
+class Workspace:
+    """Memory for kernels whose blocks leave partial results for the last of them to join.
+
+    It serves any number of launches that follow each other, since each leaves its counters at zero. Within
+    `with workspace:` this thread's launches share it; elsewhere each launch has one of its own.
+    """
+
+    def __init__(self, device: Device, home: OnDevice = ON_DEVICE) -> None:
+        self._device, self._home = device, home
+        self._partials: Any = None
+        self._counters: Any = None
+
+    def holding(self, partials: int, counters: int) -> dict[str, Any]:
+        """The workspace arguments, with room for at least that many f32 and that many counters."""
+        if self._partials is None or self._partials.shape[0] < partials:
+            self._partials = self._home.empty(self._device, (partials,), _F32)
+        if self._counters is None or self._counters.shape[0] < counters:
+            self._counters = self._home.empty(self._device, (counters,), _U32)
+            self._device.clear(self._counters)
+        return {"partials": self._partials, "counters": self._counters}
+
+    def __enter__(self) -> Self:
+        self._outer, _LOCAL.workspace = _LOCAL.workspace, self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _LOCAL.workspace = self._outer
+
+
+class Runner:
+    """A launch record, loaded on a device. Calling it with the arrays, by name, launches the kernel."""
+
+    def __init__(self, device: Device, launch: Launch) -> None:
+        self.device, self.launch = device, launch
+        self.function = loaded(device, launch.kernel, **launch.params)
+        assert self.function.manifest
+        self.names = [argument.name for argument in self.function.manifest.arguments]
+        self.grid = launch.grid[0] if len(launch.grid) == 1 else launch.grid
+        self._maps: dict[tuple[str, int], tensor_map.EncodedMap] = {}
+
+    def __call__(self, given: Mapping[str, Any], home: OnDevice = ON_DEVICE) -> None:
+        if 0 not in self.launch.grid:
+            self.function.launch(*self.values(given, home), grid=self.grid)
+
+    def values(self, given: Mapping[str, Any], home: OnDevice = ON_DEVICE) -> list[Any]:
+        """The kernel's arguments in order: those given, the record's own, the workspace and the tensor maps.
+
+        A given name that the kernel lacks is ignored, so that one set of arrays serves every candidate.
+        """
+        launch = self.launch
+        named = {**launch.arguments, **given}
+        if launch.partials or launch.counters:
+            named |= (_LOCAL.workspace or Workspace(self.device, home)).holding(launch.partials, launch.counters)
+        for name, boxes in launch.maps.items():
+            named[name] = self._map(name, boxes, named[boxes.source])
+        return [named[name] for name in self.names]
+
+    def _map(self, name: str, boxes: Boxes, array: Any) -> tensor_map.EncodedMap:
+        """Encode a tensor map, and on a GPU cache it by address. The cached map holds no reference to the array."""
+        address = array._value if type(array) is Array else array.data_ptr() if foreign.is_torch(array) else 0
+        if known := self._maps.get((name, address)):
+            return known
+        device, read_as = self.device, (boxes.dtype, boxes.shape)
+        made = tensor_map.encode(device, array, boxes.box, boxes.swizzle, promotion=_L2_PROMOTION, read_as=read_as)
+        if address and isinstance(device, Gpu):
+            if len(self._maps) >= _KEPT_MAPS:
+                self._maps.clear()
+            self._maps[name, address] = tensor_map.EncodedMap(device, bytes(made), None)
+        return made
+
+
+runner_for = lru_cache(maxsize=4096)(Runner)
+
+
+def run(device: Device, launch: Launch, given: Mapping[str, Any], home: OnDevice = ON_DEVICE) -> None:
+    """Launch a record on the current stream. `given` holds its arrays by name, and `home` makes its workspace."""
+    runner_for(device, launch)(given, home)
