@@ -14,11 +14,11 @@ from triton_gemm import KINDS, Config
 
 from ptxgen import Program
 from ptxgen.errors import PtxgenError
+from ptxgen.isa.chips import get_chip
 from ptxgen.isa.targets import get_target
 from ptxgen.kernels import CATALOGUE
 from ptxgen.kernels.gemm.launch import Problem
 from ptxgen.kernels.gemm.options import Options
-from ptxgen.toolchain.chips import get_chip
 from ptxgen.toolchain.ptxas import Usage, assemble
 from ptxgen.toolchain.roofline import candidates, estimate
 from ptxgen.toolchain.sass import MainLoop, code_by_kernel, disassemble, loops_in, main_loop

@@ -15,11 +15,11 @@ from triton.compiler import ASTSource
 from ptxgen import Program, Simulator, kernels
 from ptxgen.diagnostics.trial import LibraryTrial
 from ptxgen.diagnostics.workloads import WORKLOADS
+from ptxgen.isa.chips import nearest_chip
 from ptxgen.isa.targets import WARP_SIZE, get_target
 from ptxgen.kernels.llm.decode import step_keys
 from ptxgen.kernels.llm.prefill import KEYS
 from ptxgen.kernels.llm.swiglu import SPAN
-from ptxgen.toolchain.chips import nearest_chip
 from ptxgen.toolchain.ptxas import assemble
 from ptxgen.toolchain.sass import disassemble, main_loop, opcodes_by_kernel
 

@@ -14,9 +14,9 @@ from ptxgen.cli.resolve import AsJson, Params, asked_for, catalogue, program_of
 from ptxgen.cli.workloads import made_up, shape_for
 from ptxgen.errors import InputError
 from ptxgen.ir.program import Program
+from ptxgen.isa.chips import CHIPS, Chip, get_chip
 from ptxgen.isa.targets import DEFAULT_TARGET, get_target
 from ptxgen.toolchain.census import Census, take_census
-from ptxgen.toolchain.chips import CHIPS, Chip, get_chip
 
 if TYPE_CHECKING:
     from ptxgen.kernels.gemm.launch import Tiling

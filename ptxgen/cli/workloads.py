@@ -8,7 +8,7 @@ from ptxgen.ir.program import Manifest
 
 if TYPE_CHECKING:
     from ptxgen.diagnostics.workloads.base import Job
-    from ptxgen.toolchain.chips import Chip
+    from ptxgen.isa.chips import Chip
 
 
 def shape_for(kernel: str, text: str | None) -> list[int]:

@@ -11,11 +11,11 @@ from ptxgen.diagnostics.trial import Trial, Trials
 from ptxgen.diagnostics.workloads import WORKLOADS
 from ptxgen.driver.status import STICKY
 from ptxgen.errors import DriverError, PtxgenError, TargetError
+from ptxgen.isa.chips import nearest_chip
 from ptxgen.isa.targets import Target
 from ptxgen.kernels import CATALOGUE
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.simulator import Simulator
-from ptxgen.toolchain.chips import nearest_chip
 
 
 class Outcome(NamedTuple):

@@ -12,6 +12,7 @@ from ptxgen.builder.kernel import Kernel
 from ptxgen.driver.declarations import Constant
 from ptxgen.errors import TargetError
 from ptxgen.ir.program import ParamValue
+from ptxgen.isa.chips import Chip, nearest_chip
 from ptxgen.kernels.launch import Boxes, Launch
 from ptxgen.ops.homes import ON_DEVICE, OnDevice
 from ptxgen.runtime import foreign, tensor_map
@@ -19,7 +20,6 @@ from ptxgen.runtime.array import Array
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.function import Function
-from ptxgen.toolchain.chips import Chip, nearest_chip
 
 _F32, _U32 = np.dtype(np.float32), np.dtype(np.uint32)
 _KEPT_MAPS = 1024

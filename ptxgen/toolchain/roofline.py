@@ -8,6 +8,8 @@ from attrs import evolve, frozen
 
 from ptxgen.errors import InputError, TargetError
 from ptxgen.formats.elements import ELEMENTS
+from ptxgen.isa import chips
+from ptxgen.isa.chips import Chip
 from ptxgen.isa.targets import Target
 from ptxgen.kernels.gemm.launch import Problem, Tiling
 from ptxgen.kernels.gemm.options import Options
@@ -15,8 +17,6 @@ from ptxgen.kernels.gemm.plan import FEW_ROWS, Plan, plan_for
 from ptxgen.kernels.gemm.schedule import BAND
 from ptxgen.layout.nested import ceil_div
 from ptxgen.tiles import wgmma
-from ptxgen.toolchain import chips
-from ptxgen.toolchain.chips import Chip
 
 _FULL = 0.9
 """The part of the SMs with a block at which a chip counts as filled."""

@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 import pytest
 from support.running import module
 
+from ptxgen.isa.chips import CHIPS
 from ptxgen.kernels.gemm.launch import Problem
 from ptxgen.kernels.gemm.options import Options
-from ptxgen.toolchain.chips import CHIPS
 from ptxgen.toolchain.roofline import candidates, estimate
 
 

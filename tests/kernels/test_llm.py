@@ -8,9 +8,9 @@ from support.llm import F16, random
 
 from ptxgen import ops
 from ptxgen.diagnostics.workloads import attention, llm
+from ptxgen.isa.chips import get_chip
 from ptxgen.kernels import CATALOGUE
 from ptxgen.runtime.array import Array
-from ptxgen.toolchain.chips import get_chip
 from ptxgen.toolchain.ptxas import assemble
 
 WORKLOADS = llm.WORKLOADS | attention.WORKLOADS

@@ -7,9 +7,9 @@ from support.llm import BF16, F16, SLACK, assert_within, attention, full, random
 
 from ptxgen import ops
 from ptxgen.errors import InputError
+from ptxgen.isa.chips import get_chip
 from ptxgen.kernels.llm import attention_launches, launches
 from ptxgen.ops.launching import Workspace, run
-from ptxgen.toolchain.chips import get_chip
 
 
 def frequencies_of(head):

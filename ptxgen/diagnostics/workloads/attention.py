@@ -7,8 +7,8 @@ import numpy as np
 
 from ptxgen.diagnostics.workloads.base import Job, Peer, Workload
 from ptxgen.diagnostics.workloads.llm import EPS, Params, Values, job_of, normalised, random_array, wide
+from ptxgen.isa.chips import Chip
 from ptxgen.kernels.llm import attention_launches as launches
-from ptxgen.toolchain.chips import Chip
 
 
 def _rope_cache(_: Chip, params: Params, tokens: int, position: int) -> Job:

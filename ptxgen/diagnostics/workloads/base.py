@@ -14,11 +14,11 @@ from ptxgen.errors import InputError
 from ptxgen.formats import Scheme, to_numpy
 from ptxgen.formats.dtypes import as_dtype
 from ptxgen.formats.names import FLOAT_NAMES
+from ptxgen.isa.chips import Chip
 from ptxgen.isa.targets import Target
 from ptxgen.kernels.cast.plan import scale_matrix
 from ptxgen.kernels.launch import Launch
 from ptxgen.ops.buffers import buffers_of
-from ptxgen.toolchain.chips import Chip
 
 Peer = tuple[str, Callable[[], object]]
 

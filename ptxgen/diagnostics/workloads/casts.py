@@ -9,8 +9,8 @@ from ptxgen.diagnostics import host
 from ptxgen.diagnostics.workloads.base import Job, Peer, Workload, outputs_of, random_operand, random_values
 from ptxgen.formats import get_scheme
 from ptxgen.formats.dtypes import as_dtype
+from ptxgen.isa.chips import Chip
 from ptxgen.kernels.cast import plan
-from ptxgen.toolchain.chips import Chip
 
 _BUFFERS = "data", "scales", "tensor_scale"
 

@@ -10,10 +10,10 @@ from ptxgen.diagnostics.workloads.base import Job, Peer, Workload, outputs_of, r
 from ptxgen.formats.dtypes import as_dtype
 from ptxgen.formats.names import FLOAT_NAMES
 from ptxgen.formats.schemes import get_scheme
+from ptxgen.isa.chips import Chip
 from ptxgen.kernels.launch import Launch
 from ptxgen.kernels.llm import launches
 from ptxgen.kernels.llm.elementwise import SCALAR, elementwise, kinds_of
-from ptxgen.toolchain.chips import Chip
 
 Params = Mapping[str, Any]
 Values = NDArray[Any]

@@ -11,13 +11,13 @@ from ptxgen.diagnostics.trial import Results
 from ptxgen.diagnostics.workloads.base import Job, Peer, Workload, outputs_of, random_operand, random_values
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype
+from ptxgen.isa.chips import Chip
 from ptxgen.kernels.gemm.kernel import GEMMS, launch_of
 from ptxgen.kernels.gemm.kinds import Kind
 from ptxgen.kernels.gemm.launch import Problem
 from ptxgen.kernels.gemm.options import Options
 from ptxgen.kernels.gemm.plan import Plan
 from ptxgen.kernels.launch import buffer_names
-from ptxgen.toolchain.chips import Chip
 from ptxgen.toolchain.roofline import candidates
 
 

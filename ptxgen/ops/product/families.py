@@ -7,12 +7,12 @@ from itertools import zip_longest
 
 from attrs import asdict
 
+from ptxgen.isa.chips import Chip
 from ptxgen.kernels.gemm.kernel import launch_of
 from ptxgen.kernels.gemm.launch import Problem
 from ptxgen.kernels.gemm.options import Options
 from ptxgen.kernels.launch import Launch
 from ptxgen.kernels.product import Product
-from ptxgen.toolchain.chips import Chip
 from ptxgen.toolchain.roofline import candidates
 
 Family = Callable[[Product, Chip], Sequence[Launch]]
