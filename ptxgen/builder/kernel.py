@@ -144,6 +144,7 @@ class Kernel:
             cluster=tuning.get("reqnctapercluster"),
             fallbacks=tuple(unit.fallbacks),
             grid=declared_grid(variant.bounds, params, arguments),
+            dependent=unit.dependent,
         )
         entry = nodes.Function("entry", self.name, declared, body, (), tuple(tuning.items()), "visible")
         items: list[nodes.Variable | nodes.Function] = [*unit.variables, *unit.functions, entry]

@@ -10,7 +10,7 @@ from ptxgen.errors import BuildError, InputError, unknown
 from ptxgen.ir.program import ParamValue
 
 _WORDS = {"true": True, "false": False, "1": True, "0": False}
-_DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "a string"}
+_DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 
 
 @frozen
@@ -35,7 +35,7 @@ class Param:
             value = float(value)
         if self.choices and (type(value) not in self.kinds or value not in self.choices):
             raise unknown(f"value of {self.name}", value, self.choices)
-        if type(value) not in self.kinds or (isinstance(value, float) and not math.isfinite(value)):
+        if type(value) not in self.kinds or (isinstance(value, float) and math.isnan(value)):
             raise InputError(f"The parameter {self.name} must be {_DESCRIPTIONS[self.kinds[0]]}, not {value!r}.")
         return value
 

@@ -21,13 +21,14 @@ class TensorMaps(Base):
         swizzle: int = 0,
         l2_promotion: int = 0,
         steps: Sequence[int] | None = None,
-        fill: Literal["zero", "nan"] = "zero",
+        fill: Literal["zero", "nan", "any"] = "zero",
         padded: bool = False,
     ) -> None:
         """Declare in the manifest how a `TensorMap` argument is made, so that a launch can take the array itself.
 
         The options are those of `Device.tensor_map`, and `box` is in NumPy's order of axes. `element` admits the
-        arrays that a `Ptr` to it would. A box of `e2m1x2`, or of `e2m1`, counts packed 4-bit values.
+        arrays that a `Ptr` to it would. A box of `e2m1x2`, or of `e2m1`, counts packed 4-bit values. `fill="any"`
+        admits hand-made maps of either fill.
         """
         if not isinstance(tensor_map, TensorMap):
             raise BuildError(f"k.describe takes an argument that is annotated TensorMap, not {tensor_map!r}.")

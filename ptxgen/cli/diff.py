@@ -12,10 +12,12 @@ from ptxgen.cli.reports import print_patch
 from ptxgen.cli.resolve import AsJson, say
 from ptxgen.errors import InputError
 from ptxgen.ir.diff.report import SHOWN_LINES, Difference, compare
-from ptxgen.ir.program import Program
+from ptxgen.ir.program import Program, params_as_json
 from ptxgen.isa.targets import target_named
 from ptxgen.records import reading
+from ptxgen.shipping.binding import MANIFEST_DIGEST, PTX_DIGEST
 from ptxgen.shipping.build_file import read_build_file
+from ptxgen.shipping.reading import read_manifest
 
 _COMPARED = ".ptx", ".json"
 
@@ -74,6 +76,11 @@ def _compare_folder(folder: Path, build_file: Path | None) -> tuple[list[_Findin
         today = make(library_orders(targets), left_out=[])
         source = ["--all", *(word for target in targets for word in ("--target", target.name))]
     findings = [found for path, data in sorted(today.items()) if (found := _compare(folder / path, data.decode()))]
+    found_in = {finding.path.with_suffix("") for finding in findings}
+    pairs = [
+        folder / path for path in today if path.suffix == ".json" and folder / path.with_suffix("") not in found_in
+    ]
+    findings += filter(None, map(_unbound, sorted(pairs)))
     for path in strays(folder, today, _COMPARED):
         findings.append(_Finding(path, "orphaned", f"{path} belongs to no kernel of this target; delete it."))
     accept = shlex.join(["ptxgen", "gen", *source, "-o", str(folder)])
@@ -94,10 +101,21 @@ def _compare(path: Path, today: str) -> _Finding | None:
     return _Finding(path, "differs", f"{path} differs: {'; '.join(changes)}.") if changes else None
 
 
+def _unbound(manifest: Path) -> _Finding | None:
+    """PTX may match today's up to its names, and still not be the text that its manifest is bound to."""
+    try:
+        read_manifest(manifest).program()
+    except InputError as error:
+        return _Finding(manifest, "damaged", " ".join(str(error).splitlines()))
+    return None
+
+
 def _changes(stored: dict[str, Any], today: dict[str, Any]) -> list[str]:
-    """A cubin is made from the PTX, so it is not compared."""
+    """The cubin and the digests are made from what is compared, and older manifests have no digests."""
     changes = []
-    for key in (key for key in stored | today if key != "cubin"):
+    if isinstance(stored.get("params"), dict):  # Older manifests hold a bare -Infinity.
+        stored = stored | {"params": params_as_json(stored["params"])}
+    for key in (key for key in stored | today if key not in ("cubin", PTX_DIGEST, MANIFEST_DIGEST)):
         old, new = (json.dumps(side[key], sort_keys=True) if key in side else "absent" for side in (stored, today))
         if old != new:
             changes.append(f"{key} was {old} and is {new}" if len(old + new) < 200 else f"{key} changed")

@@ -9,13 +9,14 @@ import typer
 
 from ptxgen.cli.completion import kernel_names, target_names
 from ptxgen.cli.outputs import library_orders, make, strays
+from ptxgen.cli.replacing import MANIFEST_MARK, PTX_MARK, is_users, require_own_kernel_files, require_replaceable
 from ptxgen.cli.resolve import AsJson, Params, build, parameters, say
 from ptxgen.errors import InputError
-from ptxgen.files import read_bytes, write_files
+from ptxgen.files import write_files
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import TARGETS, get_target
 from ptxgen.shipping.build_file import Order, read_build_file
-from ptxgen.shipping.header import MARK, c_header
+from ptxgen.shipping.header import c_header
 from ptxgen.shipping.writing import files_of
 
 
@@ -81,24 +82,20 @@ def gen(
         if output is None:
             print(program.ptx, end="")
         else:
+            require_replaceable(output, PTX_MARK, ".ptx")
             files = _beside(program, output, cubin, header) if has_company else {output: program.ptx.encode()}
             _write(files, as_json)
 
 
 def _beside(program: Program, path: Path, cubin: bool, header: bool) -> dict[Path, bytes]:
     """The user named only the PTX file, so no file of theirs is replaced by one that goes with it."""
-
-    def is_the_users(other: Path, mark: str) -> bool:
-        return other.is_file() and mark.encode() not in read_bytes(other)
-
     files, manifest = files_of(program, path, cubin=cubin), path.with_suffix(".json")
     if header:
-        if is_the_users(c_file := path.with_suffix(".h"), MARK):
-            raise InputError(f"{c_file} was not written by ptxgen; move it, or give -o another name.")
-        files[c_file] = c_header(program.entry().name, [program]).encode()
-    if is_the_users(manifest, '"ptx_version"'):
+        files[path.with_suffix(".h")] = c_header(program.entry().name, [program]).encode()
+    if is_users(manifest, MANIFEST_MARK):
         say(f"{manifest} is not a manifest, so it is kept and none is written; give -o another name to get one.")
         del files[manifest]
+    require_own_kernel_files({other: data for other, data in files.items() if other != path})
     return files
 
 
@@ -110,5 +107,6 @@ def _write(files: dict[Path, bytes], as_json: bool) -> int:
 
 
 def _write_folder(folder: Path, files: dict[Path, bytes], notes: list[str], as_json: bool) -> None:
-    written = _write({folder / path: data for path, data in files.items()}, as_json)
+    require_own_kernel_files(placed := {folder / path: data for path, data in files.items()})
+    written = _write(placed, as_json)
     say("\n".join([*notes, f"Wrote {written} files under {folder}; {len(files) - written} were up to date."]))

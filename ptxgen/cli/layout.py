@@ -39,8 +39,8 @@ def layout(
     is_tile = bool(re.match(r"\s*[(\d]", what))
     if any((operand, shape, warps) if is_tile else (element, swizzle)):
         raise InputError("An operand, --shape and --warps are for an MMA; --element and --swizzle are for a tile.")
-    if output and output.suffix.lower() != ".svg":
-        raise InputError(f"A picture is written as SVG; name it FILE.svg, not {output.name!r}.")
+    if output and {output.suffix.lower(), output.resolve().suffix.lower()} != {".svg"}:
+        raise InputError(f"A picture is written as SVG; name it FILE.svg, not {output.resolve().name!r}.")
     picture = _tile(what, element, swizzle) if is_tile else _operand(what, (operand or "a").lower(), shape, warps)
     if output:
         write_files({output: picture.svg().encode()})

@@ -37,7 +37,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Launch a case, and compare its buffers with what it expects."""
-    from ptxgen.runtime.case import Buffer, Case
+    from ptxgen.runtime.case import Case, Label
     from ptxgen.runtime.simulator import Simulator
     from ptxgen.sim.tracer import Trace
 
@@ -45,10 +45,18 @@ def run(
         raise InputError("--thread and --block choose what to trace; name the registers with --trace.")
     traced = trace is not None and Trace(trace, sizes("--thread", thread), sizes("--block", block))
     case = Case.read(case_file)
-    options = {"sanitize": "strict" if strict else sanitize, "profile": profile, "trace": traced, "max_steps": max_steps}
+    saved = {label: output / f"arg{label}.npy" for label in case.buffers} if output else {}
+    if clashes := [path for path in saved.values() if path.resolve() in case.files]:
+        raise InputError(f"{clashes[0]} is a file of the case, so it is not replaced; give -o another folder.")
+    options = {
+        "sanitize": "strict" if strict else sanitize,
+        "profile": profile,
+        "trace": traced,
+        "max_steps": max_steps,
+    }
     chosen = _device(device, case.program.target, {name: value for name, value in options.items() if value})
 
-    def report(expected: dict[int, str | None], fault: KernelFault | None = None) -> None:
+    def report(expected: dict[Label, str | None], fault: KernelFault | None = None) -> None:
         assignments, lines = (chosen.last_trace, chosen.last_profile) if isinstance(chosen, Simulator) else ([], {})
         if as_json:
             facts: dict[str, object] = {
@@ -69,13 +77,12 @@ def run(
     except KernelFault as fault:
         report({}, fault)  # The trace shows the way to it.
         raise
-    if output:
-        write_files({output / f"arg{position}.npy": _npy(values) for position, values in buffers.items()})
+    write_files({path: _npy(buffers[label]) for label, path in saved.items()})
 
     differences = {
-        position: argument.expectation.difference(buffers[position])
-        for position, argument in enumerate(case.arguments)
-        if isinstance(argument, Buffer) and argument.expectation
+        label: buffer.expectation.difference(buffers[label])
+        for label, buffer in case.buffers.items()
+        if buffer.expectation
     }
     report(differences)
     for position, difference in differences.items():
@@ -94,7 +101,9 @@ def _device(name: str | None, target: Target, simulator_options: dict[str, Any])
         return open_device(name, target)
     name = requested_name(name) or "sim"
     if name.startswith("cuda"):
-        raise InputError("--sanitize, --strict, --profile, --trace and --max-steps need the simulator; pass --device sim.")
+        raise InputError(
+            "--sanitize, --strict, --profile, --trace and --max-steps need the simulator; pass --device sim."
+        )
     return Simulator(open_device(name, target).target, **simulator_options)
 
 

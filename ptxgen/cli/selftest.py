@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from ptxgen.cli.replacing import require_replaceable
 from ptxgen.cli.reports import progress_bar
 from ptxgen.cli.resolve import AsJson, DeviceName, say
 from ptxgen.errors import InputError
@@ -30,6 +31,7 @@ def selftest(
     from ptxgen.runtime.select import open_device
     from ptxgen.runtime.simulator import Simulator
 
+    require_replaceable(output, '"not_run"')
     chosen = open_device(device, DEFAULT_TARGET)
     gpu, machine = None if isinstance(chosen, Simulator) else chosen, survey()
     trials = {name: trial for name, trial in all_trials(chosen.target).items() if only in name}

@@ -1,6 +1,7 @@
 """PTX text, with the two plain records that may go with it: the manifest and the map to Python lines."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -26,6 +27,14 @@ TENSOR_MAP = "tensormap"
 """The type of an argument that is a tensor map."""
 
 ParamValue = bool | int | float | str
+
+
+def params_as_json(params: Mapping[str, object]) -> dict[str, object]:
+    """JSON has no infinity and no NaN, so such a value is written as an object, such as {"float": "-inf"}."""
+    return {
+        name: {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in params.items()
+    }
 
 
 @frozen
@@ -66,16 +75,22 @@ class Manifest:
     fallbacks: tuple[str, ...] = ()
     """The conversions that are done in software, such as "f32 to e2m1"."""
     grid: Grid | None = None
+    dependent: bool = False
+    """Whether it waits for the kernel ahead itself, and so may be launched before that one has finished."""
 
     @property
     def driver(self) -> tuple[int, int]:
         """The oldest release of CUDA whose driver compiles the PTX."""
         return Version.parse(self.ptx_version).cuda
 
-    def to_json(self, **more: object) -> str:
+    def as_json(self) -> dict[str, object]:
+        """The manifest's keys and values. Those that later releases added are left out where they say nothing."""
         derived = {"grid": self.grid and self.grid.texts, "driver": "{}.{}".format(*self.driver)}
-        fields = asdict(self, filter=lambda key, value: value is not None or key.name != "tensor_map")
-        return json.dumps({"format": MANIFEST_FORMAT, **fields, **derived, **more}, indent=2) + "\n"
+        fields = asdict(self, filter=lambda key, value: bool(value) or key.name not in ("tensor_map", "dependent"))
+        return {"format": MANIFEST_FORMAT, **fields, "params": params_as_json(self.params), **derived}
+
+    def to_json(self, **more: object) -> str:
+        return json.dumps(self.as_json() | more, indent=2) + "\n"
 
 
 @frozen(eq=False)
@@ -89,7 +104,7 @@ class Program:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Program":
-        return cls(read_text(Path(path)), str(path))
+        return cls(read_text(Path(path), "replace"), str(path))
 
     @cached_property
     def module(self) -> nodes.Module:

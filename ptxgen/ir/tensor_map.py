@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 from attrs import frozen
 
@@ -14,6 +15,8 @@ SWIZZLES = 0, 32, 64, 128
 L2_PROMOTIONS = 0, 64, 128, 256
 FILLS = "zero", "nan"
 """In these three, a choice's position is the driver's code for it."""
+ANY_FILL = "any"
+"""Describes a map whose fill the kernel leaves to its caller. A launch that makes the map fills with zeros."""
 
 PACKED_FP4 = "e2m1x2"
 PACKED_FP4_NEEDS = since("8.6", 100)
@@ -62,7 +65,7 @@ class MapDescription:
             SWIZZLES[_position("swizzle", swizzle, SWIZZLES)],
             L2_PROMOTIONS[_position("l2_promotion", l2_promotion, L2_PROMOTIONS)],
             _counts("steps", [1] * rank if steps is None else steps, rank, 8),
-            FILLS[_position("fill", fill, FILLS)],
+            (*FILLS, ANY_FILL)[_position("fill", fill, (*FILLS, ANY_FILL))],
             bool(padded),
         )
         description._check()
@@ -99,7 +102,7 @@ class MapDescription:
     @property
     def codes(self) -> tuple[int, int, int]:
         """The driver's codes for the swizzle, the fill and the L2 promotion."""
-        return SWIZZLES.index(self.swizzle), FILLS.index(self.fill), L2_PROMOTIONS.index(self.l2_promotion)
+        return SWIZZLES.index(self.swizzle), int(self.fill == "nan"), L2_PROMOTIONS.index(self.l2_promotion)
 
 
 def _position(name: str, value: object, choices: Sequence[object]) -> int:
@@ -109,7 +112,7 @@ def _position(name: str, value: object, choices: Sequence[object]) -> int:
 
 
 def _counts(name: str, given: object, rank: int, most: int) -> tuple[int, ...]:
-    counts = list(given) if isinstance(given, Sequence) else [given]
+    counts: list[Any] = list(given) if isinstance(given, Sequence) else [given]
     whole = all(isinstance(count, numbers.Integral) and 1 <= int(count) <= most for count in counts)
     require(whole and len(counts) == rank, f"{name} has a number from 1 to {most} for each of {rank} axes, not {given}")
     return tuple(map(int, counts))

@@ -95,15 +95,17 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
+        versioned, place = bool(max_version and max_version[0]), self.device._backend.place
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if tuple(dl_device) != dlpack.device_of(HOST) or copy is False:
                 raise BufferError(f"This array is on {self.device.name}, and can be copied to the host alone.")
             host = self.numpy()
-            return dlpack.write(host.ctypes.data, self.dtype, self.shape, HOST, host, versioned=bool(max_version))
+            return dlpack.write(host.ctypes.data, self.dtype, self.shape, HOST, host, versioned=versioned, copied=True)
         array = self.device.array(self) if copy else self
         address = array._export(None if stream == UNORDERED else stream_number(stream or 0))
-        versioned, place = bool(max_version and max_version[0]), self.device._backend.place
-        return dlpack.write(address, self.dtype, self.shape, place, array._memory, versioned=versioned)
+        return dlpack.write(
+            address, self.dtype, self.shape, place, array._memory, versioned=versioned, copied=bool(copy)
+        )
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ptxgen.runtime.backend import HOST
 from ptxgen.sim.storage import numpy_at
 
 VERSION = 1, 3
-READ_ONLY, PADDED = 1, 4
+READ_ONLY, IS_COPIED, PADDED = 1, 2, 4
 
 
 class DeviceType(IntEnum):
@@ -110,7 +110,14 @@ def read(capsule: object) -> tuple[int, np.dtype[Any], tuple[int, ...], tuple[in
 
 
 def write(
-    address: int, dtype: np.dtype[Any], shape: tuple[int, ...], place: int, owner: object, *, versioned: bool
+    address: int,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    place: int,
+    owner: object,
+    *,
+    versioned: bool,
+    copied: bool,
 ) -> object:
     """NumPy makes the capsule, without touching the memory. Its deleter is in C, so it is safe at any time."""
     padded = dtype in _TYPES and _TYPES[dtype][1] * _TYPES[dtype][2] < 8
@@ -122,4 +129,6 @@ def write(
     tensor.device, tensor.dtype = DLDevice(*device_of(place)), DLDataType(*_TYPES[dtype])
     if managed and padded:
         managed.version[1], managed.flags = max(managed.version[1], 1), managed.flags | PADDED
+    if managed and copied:
+        managed.flags |= IS_COPIED
     return capsule

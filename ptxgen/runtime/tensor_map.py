@@ -6,7 +6,7 @@ from ptxgen.driver.declarations import Constant
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype, dtype_title, holds
 from ptxgen.formats.elements import NAMES
-from ptxgen.ir.tensor_map import MAX_RANK, PACKED_FP4, PACKED_FP4_NEEDS, MapDescription, require
+from ptxgen.ir.tensor_map import ANY_FILL, MAX_RANK, PACKED_FP4, PACKED_FP4_NEEDS, MapDescription, require
 from ptxgen.isa.needs import HOPPER
 from ptxgen.isa.types import TYPES
 from ptxgen.runtime import foreign
@@ -87,6 +87,7 @@ def encode(
     rank, size = len(view.shape), view.dtype.itemsize
     require(1 <= rank <= MAX_RANK, f"the array has 1 to {MAX_RANK} axes, not {rank}; reshape it")
     require(size <= 8, f"an element has at most 8 bytes; view {view.dtype} as real numbers")
+    require(fill != ANY_FILL, 'fill="any" is for a kernel\'s description; give "zero" or "nan"')
     element = _ELEMENTS.get(view.dtype, f"u{8 * size}")
     description = MapDescription.of(element, box, swizzle, promotion, steps, fill, padded, rank)
     return _map_of(loan, array, view, description)
@@ -122,7 +123,7 @@ def encode_argument(loan: Loan, array: object, view: View, description: MapDescr
 
 def require_agreement(made: MapDescription, wanted: MapDescription, what: str) -> None:
     """Refuse a map that would copy other values than the kernel describes. The L2 promotion is only a hint."""
-    fields = ["box", "swizzle", "steps", "fill", "padded"]
+    fields = ["box", "swizzle", "steps", "padded", *["fill"] * (wanted.fill != ANY_FILL)]
     stands_in = made.element in NAMES and holds(as_dtype(made.element), TYPES[wanted.element])
     if not (stands_in and made.bits == wanted.bits):
         fields.insert(0, "element")

@@ -10,11 +10,12 @@ from attrs import evolve, fields_dict
 from ptxgen.errors import InputError, unknown
 from ptxgen.files import read_bytes
 from ptxgen.ir.grid import Grid
-from ptxgen.ir.program import MANIFEST_FORMAT, TENSOR_MAP, Argument, Manifest, Program
+from ptxgen.ir.program import MANIFEST_FORMAT, TENSOR_MAP, Argument, Manifest, ParamValue, Program
 from ptxgen.ir.tensor_map import MapDescription
 from ptxgen.isa.targets import MAX_CLUSTER, Target, as_dim3, parse_version, target_named
 from ptxgen.isa.types import TYPES
 from ptxgen.records import field, reading
+from ptxgen.shipping.binding import MANIFEST_DIGEST, PTX_DIGEST, manifest_digest, ptx_digest
 
 _AGAIN = "run `ptxgen gen` again"
 
@@ -30,6 +31,9 @@ class Shipped(NamedTuple):
     path: Path
     manifest: Manifest
     cubin: Cubin | None
+    ptx_digest: str | None
+    """None for a manifest that is not bound to its PTX."""
+    is_intact: bool
 
     @property
     def target(self) -> Target:
@@ -39,8 +43,12 @@ class Shipped(NamedTuple):
         program, manifest = Program.read(self.path.with_suffix(".ptx")), self.manifest
         module, entry = program.module, program.module.entries.get(manifest.entry)
         found = module.target, str(module.version), entry and [param.nbytes for param in entry.params]
-        if found != (manifest.target, manifest.ptx_version, [argument.nbytes for argument in manifest.arguments]):
-            raise InputError(f"{self.path} is not the manifest of {program.source}; {_AGAIN}.")
+        described = manifest.target, manifest.ptx_version, [argument.nbytes for argument in manifest.arguments]
+        if found != described or not self.is_intact or self.ptx_digest not in (None, ptx_digest(program.ptx)):
+            raise InputError(
+                f"{self.path} is not the manifest of {program.source}: one of them is damaged, edited or of another "
+                f'build; {_AGAIN}. To keep an edit of your own, delete "{PTX_DIGEST}" and "{MANIFEST_DIGEST}".'
+            )
         return evolve(program, manifest=manifest)
 
     def image(self) -> bytes:
@@ -74,16 +82,27 @@ def read_manifest(path: Path) -> Shipped:
             entry=field(fields, "entry", str),
             target=target_named(field(fields, "target", str)).name,
             ptx_version=str(parse_version(field(fields, "ptx_version", str))),
-            params=field(fields, "params", dict),
+            params={name: _param(value) for name, value in field(fields, "params", dict).items()},
             arguments=arguments,
             block=None if block is None else as_dim3("block", block, 1, Target.max_block),
             dynamic_shared=_count(fields, "dynamic_shared", 0),
             cluster=None if cluster is None else as_dim3("cluster", cluster, 1, (MAX_CLUSTER,) * 3),
             fallbacks=tuple(field(fields, "fallbacks", list)),
             grid=None if grid is None else Grid.parse(grid, [a.name for a in arguments if a.is_integer]),
+            dependent=field(fields, "dependent", bool, False),
         )
         cubin = field(fields, "cubin", dict, None)
-        return Shipped(path, manifest, None if cubin is None else _cubin(cubin))
+        is_intact = field(fields, MANIFEST_DIGEST, str, None) in (None, manifest_digest(fields))
+        bound_to = field(fields, PTX_DIGEST, str, None)
+        return Shipped(path, manifest, None if cubin is None else _cubin(cubin), bound_to, is_intact)
+
+
+def _param(value: Any) -> ParamValue:
+    if value in ({"float": "inf"}, {"float": "-inf"}, {"float": "nan"}):
+        return float(value["float"])
+    if not isinstance(value, ParamValue):
+        raise InputError('Each of "params" must be a number, a string, true or false.')
+    return value
 
 
 def _count(fields: dict[str, Any], key: str, least: int) -> int:

@@ -5,20 +5,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ptxgen.ir.program import Program
+from ptxgen.shipping.binding import MANIFEST_DIGEST, PTX_DIGEST, manifest_digest, ptx_digest
 from ptxgen.shipping.header import c_header, interface_of
 from ptxgen.toolchain.assemblers import get_assembler
 from ptxgen.toolchain.cache import cached_assembly
 
 
 def files_of(program: Program, path: Path, *, cubin: bool) -> dict[Path, bytes]:
-    """The PTX at `path`, and beside it the manifest and perhaps a cubin."""
+    """The PTX at `path`, and beside it the manifest and perhaps a cubin.
+
+    The manifest comes first, so that a writer that is killed never leaves new PTX beside an unbound manifest.
+    """
     assert program.manifest
-    files, facts = {path: program.ptx.encode()}, {}
+    files = {path: program.ptx.encode()}
+    facts: dict[str, object] = {
+        PTX_DIGEST: ptx_digest(program.ptx),
+        MANIFEST_DIGEST: manifest_digest(program.manifest.as_json()),
+    }
     if cubin:
         ptxas = get_assembler("ptxas")
         files[path.with_suffix(".cubin")] = image = cached_assembly(ptxas, program, program.target).cubin
         facts["cubin"] = {"driver": f"{ptxas.release[0]}.0", "sha256": hashlib.sha256(image).hexdigest()}
-    return files | {path.with_suffix(".json"): program.manifest.to_json(**facts).encode()}
+    return {path.with_suffix(".json"): program.manifest.to_json(**facts).encode()} | files
 
 
 def folder_of(name: str, programs: Sequence[Program], *, cubin: bool, header: bool) -> dict[Path, bytes]:

@@ -140,4 +140,4 @@ def tensor_copy(k: Builder, source: Any, destination: Any, barrier: Ptr[Any]) ->
             f"TMA cannot fill {destination} from {source}; it fills a whole SharedLayout.panels of the same element."
         )
     corner = [axis.start for axis in source._axes]
-    MappedTensor(k, source.tensor_map, destination.layout, typed=False).load(destination, corner, barrier)
+    MappedTensor(k, source.tensor_map, destination.layout, typed=False, fill="any").load(destination, corner, barrier)

@@ -63,6 +63,7 @@ class MappedTensor:
     It describes the `TensorMap` argument in the manifest, so a launch takes the array itself. The array has `rank`
     axes, 1 to 5. A tile's columns lie along the last axis and its rows along `row_axis`; a tile of rank 1 has one row.
     Elements of under 8 bits are stored packed, in an array of bytes. With `typed=False`, the array may be of any dtype.
+    `fill` is what a load reads past the array's edges; "any" leaves that to a map that the caller makes by hand.
 
     With `multicast`, the blocks of a cluster all want the same tile, and each fetches a part of it for all. "x" or "y"
     limits that to the blocks along one axis of the cluster.
@@ -78,6 +79,7 @@ class MappedTensor:
         row_axis: int = -2,
         multicast: bool | Literal["x", "y"] = False,
         typed: bool = True,
+        fill: Literal["zero", "nan", "any"] = "zero",
     ) -> None:
         if not 1 <= rank <= 5:
             raise BuildError(f"A mapped tensor has 1 to 5 axes, not {rank}.")
@@ -95,9 +97,8 @@ class MappedTensor:
         box[self._row_axis], box[-1] = self._box[0], self._box[1] // self._per_unit
         has_dtype = typed and layout.element.bits >= 8
         element = TYPES[layout.element.stored_as if has_dtype else f"b{max(8, layout.bits)}"]
-        k.describe(
-            tensor_map, element=element, box=tuple(box), swizzle=layout.tma_swizzle or 0, l2_promotion=_L2_PROMOTION
-        )
+        swizzle = layout.tma_swizzle or 0
+        k.describe(tensor_map, element=element, box=tuple(box), swizzle=swizzle, l2_promotion=_L2_PROMOTION, fill=fill)
 
     def prefetch(self) -> None:
         """Fetch the tensor map into its cache, ahead of the first copy. One thread is enough."""

@@ -70,7 +70,7 @@ def test_a_half_precision_argument_arrives(device, half):
         ({}, "no default for value"),
         ({"value": 1, "widht": 32}, "Did you mean 'width'"),
         ({"value": 1, "width": 48}, "Choose from: 32, 64"),
-        ({"value": "1"}, "value must be a finite number"),
+        ({"value": "1"}, "value must be a number"),
         ({"value": 1, "pair": 1}, "pair must be true or false"),
     ],
 )

@@ -94,7 +94,7 @@ def test_a_full_disk_leaves_the_old_file_whole_and_nothing_beside_it(cli, monkey
     monkeypatch.setattr(Path, "write_bytes", half_write)
     done = cli("gen quantize_nvfp4 --target sm_120a -o k.ptx")
     assert (done.code, os.listdir(), Path("k.ptx").read_text()) == (2, ["k.ptx"], "old")
-    assert "Cannot write k.ptx: No space left" in done.err
+    assert "Cannot write k.json: No space left" in done.err
 
 
 def test_gen_writes_through_a_link_and_refuses_a_folder(cli):

@@ -147,3 +147,93 @@ def test_what_a_kernel_prints_stays_out_of_the_json(cli):
     done = cli("run case.json --json")
     assert (json.loads(done.out)["ok"], done.err.splitlines()[0]) == (True, "hello")
     assert cli("run case.json").out == "hello\n"
+
+
+BY_VALUE = """.version 8.0
+.target sm_90a
+.address_size 64
+.visible .entry k(.param .align 8 .b8 slice[24], .param .align 64 .b8 map[128], .param .u64 map_address) {
+    .reg .b16 h; .reg .b32 r, zero, stage; .reg .b64 p, m;
+    .shared .align 128 .b8 tile[16];
+    ld.param.u16 h, [slice]; cvt.u32.u16 r, h; ld.param.u64 p, [slice+8]; st.global.u32 [p], r;
+    ld.param.u32 r, [slice+16]; st.global.u32 [p+4], r;
+    mov.b32 zero, 0; mov.b32 stage, tile; st.shared.v4.b32 [stage], {r, r, r, r}; fence.proxy.async;
+    mov.u64 m, map; cvta.param.u64 m, m;
+    cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [m, {zero}], [stage];
+    ld.param.u64 m, [map_address];
+    cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [m, {zero}], [stage];
+    cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;
+    ret;
+}"""
+MEMBERS = [{"u16": 5}, {"zeros": 2, "dtype": "uint32", "expect": "pair.npy"}, {"u32": 7}]
+MAPPED = {"zeros": 6, "dtype": "uint32", "tensor_map": {"box": [4]}, "expect": "stored.npy"}
+
+
+def write_by_value(*args):
+    Path("k.ptx").write_text(BY_VALUE)
+    np.save("pair.npy", np.uint32([5, 7]))
+    np.save("stored.npy", np.uint32([7, 7, 7, 7, 0, 0]))
+    Path("case.json").write_text(json.dumps({"ptx": "k.ptx", "grid": 1, "block": 1, "args": args}))
+    return "run case.json"
+
+
+def test_a_case_passes_a_struct_with_a_pointer_and_tensor_maps_by_value_and_by_address(cli):
+    done = cli(f"{write_by_value({'struct': MEMBERS}, MAPPED, MAPPED)} --json -o out")
+    assert (done.code, json.loads(done.out)["differences"]) == (0, {"0.1": None, "1": None, "2": None})
+    assert np.load("out/arg0.1.npy").tolist() == [5, 7]
+
+
+def test_a_file_of_records_is_passed_as_a_struct(cli):
+    Path("k.ptx").write_text(
+        """.version 7.0\n.target sm_80\n.address_size 64
+        .visible .entry k(.param .u64 out, .param .align 4 .b8 pair[8]) {
+            .reg .b32 r; .reg .b64 p; ld.param.u64 p, [out]; ld.param.u32 r, [pair+4]; st.global.u32 [p], r; ret;
+        }"""
+    )
+    np.save("pair.npy", np.array((1, 2.5), [("count", "u4"), ("scale", ">f4")]))
+    args = [{"zeros": 1, "dtype": "f32"}, {"file": "pair.npy"}]
+    Path("case.json").write_text(json.dumps({"ptx": "k.ptx", "grid": 1, "block": 1, "args": args}))
+    assert (cli("run case.json -o out").code, np.load("out/arg0.npy").tolist()) == (0, [2.5])
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([{"struct": MEMBERS[:2]}, MAPPED, MAPPED], "as 24 bytes, but these members take 16"),
+        ([{"struct": [{"u16": -1}]}, MAPPED, MAPPED], "Argument 0: Member 0: The value is u16"),
+        ([{"file": "pair.npy"}, MAPPED, MAPPED], "by value as 24 bytes, but this has 8"),
+        ([MAPPED, MAPPED, MAPPED], "not a tensor map or a pointer"),
+        ([{"struct": MEMBERS}, {"file": "pair.npy"}, MAPPED], 'add "tensor_map"'),
+        ([{"struct": MEMBERS}, MAPPED | {"tensor_map": {"box": [3]}}, MAPPED], "Argument 1: In a tensor map"),
+    ],
+)
+def test_a_bad_struct_or_map_exits_2(cli, args, message):
+    done = cli(write_by_value(*args))
+    assert (done.code, message in done.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"atol": 10**400}, "must be finite"),
+        ({"zeros": [10**30]}, "fits in memory"),
+        ({"zeros": [0, 2**63]}, "fits in memory"),
+        ({"zeros": [1] * 99}, "fits in memory"),
+    ],
+)
+def test_absurd_sizes_exit_2(cli, change, message):
+    done = cli(write_case(args=[INPUT, OUTPUT | change, *SCALARS]))
+    assert (done.code, message in done.err) == (2, True)
+
+
+def test_buffers_past_a_quarter_of_the_memory_are_refused_before_they_are_touched(cli, sim):
+    done = cli(write_case(args=[INPUT, {"zeros": sim.memory()[1] // 3, "dtype": "u8"}, *SCALARS]))
+    assert (done.code, "fits in memory" in done.err) == (2, True)
+
+
+def test_results_do_not_replace_the_files_of_the_case(cli):
+    command = write_case(args=[{"file": "arg1.npy"}, OUTPUT, *SCALARS])
+    np.save("a case/arg1.npy", X)
+    done = cli(f"{command} -o 'a case'")
+    assert (done.code, "arg1.npy is a file of the case" in done.err) == (2, True)
+    np.testing.assert_array_equal(np.load("a case/arg1.npy"), X)

@@ -193,3 +193,13 @@ def test_cuda_tensors_on_a_side_stream_and_in_torchs_graphs(device):
     assert x.tolist() == [2] * 4
     assert restored.tolist() == pytest.approx([2] * 16)
     assert torch.from_dlpack(device.array(x)).tolist() == [2] * 4
+
+
+def test_dlpack_flags_a_copy(sim, gpu):
+    def flags(array, **options):
+        capsule = array.__dlpack__(max_version=(1, 0), **options)
+        return dlpack._open(capsule)[1].flags
+
+    x, on_gpu = sim.zeros(4, "f32"), gpu.zeros(4, "f32")
+    assert [flags(x), flags(x, copy=False), flags(x, copy=True)] == [0, 0, 2]
+    assert [flags(on_gpu), flags(on_gpu, copy=True), flags(on_gpu, dl_device=(1, 0))] == [0, 2, 2]

@@ -73,8 +73,8 @@ def test_a_copy_from_cutes_layouts_gives_each_thread_its_cell():
 
 
 @pytest.mark.parametrize("pipeline", [Pipeline, TmaPipeline])
-@pytest.mark.parametrize("columns", [8, 200])
-def test_a_pipeline_brings_each_tile_of_a_strip_once(pipeline, columns):
+@pytest.mark.parametrize(("columns", "fill"), [(8, "zero"), (200, "zero"), (8, "nan")])
+def test_a_pipeline_brings_each_tile_of_a_strip_once(pipeline, columns, fill):
     layout, copy = SharedLayout.row_major(f32, (32, 32)), TiledCopy.row_major(f32, (32, 32), 128)
 
     @kernel(block=256 if pipeline is TmaPipeline else 128, min_blocks=1)
@@ -92,9 +92,10 @@ def test_a_pipeline_brings_each_tile_of_a_strip_once(pipeline, columns):
     out, array = device.empty(40, "f32"), device.array(x)
     assemble(program := row_sums.build("sm_90a"))
     device.load(program).launch(
-        out, array, *x.shape, device.tensor_map(array, (32, 32), swizzle=layout.tma_swizzle), grid=2
+        out, array, *x.shape, device.tensor_map(array, (32, 32), swizzle=layout.tma_swizzle, fill=fill), grid=2
     )
-    np.testing.assert_array_equal(out.numpy(), x.sum(axis=1))
+    past_the_edge = np.nan if (pipeline, fill) == (TmaPipeline, "nan") else 0
+    np.testing.assert_array_equal(out.numpy(), x.sum(axis=1) + past_the_edge)
 
 
 def test_arithmetic_spreads_rows_and_columns_and_knows_its_places(device):
