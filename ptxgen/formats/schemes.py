@@ -50,6 +50,7 @@ LAYOUTS = "plain", "interleaved", "tma"
 
 _GRANULARITIES: dict[str, Block] = {"tensor": (None, None), "row": (1, None), "column": (None, 1)}
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
+_SWITCHES = "two_level", "packed_scales", "zero_point"
 
 
 def _block(granularity: Any) -> Block:
@@ -79,6 +80,7 @@ def _lower(name: Any) -> Any:
 class Scheme:
     """A value is its code times its group's scale and, with `two_level`, times an f32 scale for the tensor.
 
+    With `zero_point`, each group also has a whole number that is subtracted from its codes first.
     `store` and `recipe` default to the first that works. `axis` is the one that a u32 store packs along.
     """
 
@@ -91,6 +93,7 @@ class Scheme:
     recipe: str = field(default="", kw_only=True)
     layout: str = field(default="plain", kw_only=True)
     packed_scales: bool = field(default=False, kw_only=True)
+    zero_point: bool = field(default=False, kw_only=True)
     text: str = field(init=False, eq=False)
     """The whole scheme, as `get_scheme` and the kernels take it."""
 
@@ -111,12 +114,19 @@ class Scheme:
             raise InputError('The interleaved layout holds ue4m3 or ue8m0 scales of groups of 16 or 32; use "plain".')
         if self.packed_scales and (self.scale != "ue8m0" or self.layout == "interleaved"):
             raise InputError('Only ue8m0 scales in the "plain" or the "tma" layout are packed four to a word.')
+        is_plain = (self.layout, self.two_level, self.recipe) == ("plain", False, "divide") and self.scale_bytes > 1
+        if self.zero_point and not (is_plain and self.value in ("q8f", "q4f", "q2f")):
+            raise InputError(
+                "Zero points are for q8f, q4f and q2f values, with one level of f32, bf16 or f16 scales, "
+                'the "plain" layout and the recipe "divide".'
+            )
         object.__setattr__(self, "text", self._text())
 
     def _text(self) -> str:
         block = "x".join(str(size or "all") for size in self.granularity)
         parts = [self.value, f"granularity={block}", f"scale={self.scale}", f"recipe={self.recipe}"]
         usual = {"store": self.stores[0], "axis": -1, "two_level": False, "layout": "plain", "packed_scales": False}
+        usual["zero_point"] = False
         parts += [
             f"{name}={_lower(str(getattr(self, name)))}"
             for name, value in usual.items()
@@ -156,6 +166,11 @@ class Scheme:
     @property
     def scale_bytes(self) -> int:
         return ELEMENTS[self.scale].bits // 8
+
+    @property
+    def _per_group(self) -> int:
+        """How many numbers are stored for a group: its scale, and then its zero point if it has one."""
+        return 1 + self.zero_point
 
     def but(self, **changes: Any) -> "Scheme":
         """The same with some fields changed. A store or a recipe that was not chosen follows them."""
@@ -218,8 +233,8 @@ def _parse(text: str) -> Scheme:
     for name, _, value in (map(str.strip, setting.partition("=")) for setting in settings):
         if name not in names:
             raise unknown("field of a scheme", name, names)
-        if name in ("two_level", "packed_scales") and value not in _FLAGS:
+        if name in _SWITCHES and value not in _FLAGS:
             raise unknown(f"value of {name}", value, _FLAGS)
-        choices: dict[str, Any] = {"two_level": _FLAGS, "packed_scales": _FLAGS, "axis": {"-1": -1, "-2": -2}}
+        choices: dict[str, Any] = {**dict.fromkeys(_SWITCHES, _FLAGS), "axis": {"-1": -1, "-2": -2}}
         changes[name] = choices.get(name, {}).get(value, value)
     return (SCHEMES.get(start) or Scheme(start)).but(**changes)

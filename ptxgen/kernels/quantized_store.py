@@ -23,13 +23,14 @@ GROUPS = 16, 32
 def is_local(scheme: Scheme) -> bool:
     """Whether a thread can make a group's scale alone, given the tensor's scale if there is one."""
     needs_maximum = scheme.two_level and scheme.recipe == "compressed-tensors"
-    return scheme.granularity in [(1, group) for group in GROUPS] and scheme.axis == -1 and not needs_maximum
+    is_grouped = scheme.granularity in [(1, group) for group in GROUPS] and scheme.axis == -1
+    return is_grouped and not (needs_maximum or scheme.zero_point)
 
 
 def require_local(scheme: Scheme) -> Scheme:
     if not is_local(scheme):
         raise InputError(
-            f"A kernel quantises its own result in groups of 16 or 32, which {scheme} has not; cast it after."
+            f"A kernel quantises its own result in groups of 16 or 32 with no zero point; cast it to {scheme} after."
         )
     return scheme
 

@@ -38,4 +38,5 @@ def value_shape(scheme: Scheme, data: tuple[int, ...]) -> tuple[int, ...]:
 
 def has_padding(scheme: Scheme, shape: tuple[int, ...]) -> bool:
     rows, columns = scale_matrix(scheme, shape)
-    return rows * columns < math.prod(stored_scale_shape(scheme, shape)) * (PER_WORD if scheme.packed_scales else 1)
+    stored = math.prod(stored_scale_shape(scheme, shape)) * (PER_WORD if scheme.packed_scales else 1)
+    return rows * columns * scheme._per_group < stored

@@ -109,7 +109,7 @@ def _maxima(
     call: Call, scheme: Scheme, kind: str, shape: tuple[int, ...], source: dict[str, Any], *, finite: bool = False
 ) -> Any:
     """A buffer with the largest magnitude of each of the scheme's groups."""
-    found = call.filled((math.prod(scale_matrix(scheme, shape)),), "f32", 0)
+    found = call.filled((math.prod(scale_matrix(scheme, shape)), scheme._per_group), "f32", 0)
     call.run(absmax_launch(scheme, kind, shape, finite), maxima=found, **source)
     return found
 
@@ -117,7 +117,7 @@ def _maxima(
 def largest_magnitude(x: Any, device: Device | str | None) -> float:
     with Call("x", x, device, quantized=True) as call:
         kind, source = _readable(call, call.first)
-        return float(call.device.array(_maxima(call, SCHEMES["fp8"], kind, call.first.shape, source)).numpy()[0])
+        return float(call.device.array(_maxima(call, SCHEMES["fp8"], kind, call.first.shape, source)).numpy().item())
 
 
 def _bits(number: float) -> int:
@@ -142,6 +142,8 @@ def checked(scheme: Scheme, options: Options) -> Options:
         )
     if absmax is not None and not scheme.two_level and scheme.granularity != (None, None):
         raise InputError(f"absmax is the whole tensor's, and {scheme} has no scale for that; leave it out.")
+    if absmax is not None and scheme.zero_point:
+        raise InputError("absmax gives a range that is the same on both sides of zero; use it with no zero point.")
     if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 1 << 63):
         raise InputError(f"A seed is a whole number from 0 to 2^63 - 1, not {seed!r}.")
     key = None if seed is None else int(np.random.SeedSequence(int(seed)).generate_state(1, np.uint64)[0])

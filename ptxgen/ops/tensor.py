@@ -48,7 +48,10 @@ class QuantizedTensor:
         dtype: Any = "bfloat16",
         device: Device | str | None = None,
     ) -> "QuantizedTensor":
-        """From arrays quantised elsewhere. `scales` are as the scheme stores them; integers stand for bits."""
+        """From arrays quantised elsewhere. `scales` are as the scheme stores them; integers stand for bits.
+
+        With zero points, that is `[..., rows, 2 * groups]`: each group's scale, and then its zero point.
+        """
         scheme, (data, device, home) = get_scheme(scheme), locate(data, device)
         if scheme.two_level != (global_scale is not None):
             raise InputError(f"{scheme} takes {'a' if scheme.two_level else 'no'} global_scale.")
@@ -95,7 +98,13 @@ class QuantizedTensor:
     @property
     def scales(self) -> Any:
         """`[..., rows, groups]`, however they are stored."""
-        return self.with_layout("plain").stored_scales
+        stored = self.with_layout("plain").stored_scales
+        return _every_other(stored, 0) if self.scheme.zero_point else stored
+
+    @property
+    def zero_points(self) -> Any:
+        """Whole numbers with the shape and the dtype of `scales`; None unless the scheme has zero points."""
+        return _every_other(self.stored_scales, 1) if self.scheme.zero_point else None
 
     @property
     def stored_scales(self) -> Any:
@@ -132,6 +141,12 @@ class QuantizedTensor:
             home = OnHost(self._buffers[0].device)
         buffers = self._buffers if home is IN_TORCH else tuple(map(device.array, self._buffers))
         return QuantizedTensor(self._scheme, self.shape, self._dtype, buffers, home, device)
+
+
+def _every_other(stored: Any, first: int) -> Any:
+    if isinstance(stored, Array):
+        return stored.device.array(stored.numpy()[..., first::2])
+    return stored[..., first::2]
 
 
 def require_quantized(tensor: object, name: str) -> None:

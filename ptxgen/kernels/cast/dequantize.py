@@ -22,7 +22,7 @@ from ptxgen.tiles.words import load_words, store_words
 RELAYOUT_THREADS = 256
 
 
-def tile_of(scheme: str, out_dtype: FloatName, align: int, span: int, one_row: bool) -> Tile:
+def tile_of(scheme: str, out_dtype: FloatName, align: int, span: int, one_row: bool, **_: object) -> Tile:
     chosen = get_scheme(scheme)
     span = power_above(span) if 0 < span <= 512 else 0  # Here a block has no need of a whole row.
     return Tile.of(chosen, float_type(out_dtype).bits, align, span, one_row=one_row)
@@ -45,6 +45,7 @@ def dequantizer(name: str, summary: str, usual: str) -> Kernel:
         align: int = ALIGN,
         span: int = 0,
         one_row: bool = False,
+        scaled: bool = True,
     ) -> None:
         tile, result = tile_of(scheme, out_dtype, align, span, one_row), float_type(out_dtype)
         window, kind = Window(k, tile, rows, columns), tile.scheme.values
@@ -52,12 +53,16 @@ def dequantizer(name: str, summary: str, usual: str) -> Kernel:
         (stage := Stage(window, data, align)).fill()
         stored = Scales.of_values(k, tile.scheme, scales, rows, columns)
         factors = k.shared(u32, tile.cells[0] * tile.cells[1], dynamic=True)
+        zeros = k.shared(f32, tile.cells[0] * tile.cells[1], dynamic=True) if tile.scheme.zero_point else None
         outer = k.ld(tensor_scale, nc=True) if tile.scheme.two_level else None
         is_exact = (tile.scheme.scale, out_dtype, stage.depth) == ("ue8m0", "bf16", 1) and not kind.is_integer
         in_pairs = is_exact and tile.run > 1 and k.has("fma.rn.bf16x2")
 
         def fetch(cell: Cell) -> None:
-            scale = stored.load(k.selp(cell.scale, stored.pointer, cell.exists))
+            place = k.selp(cell.scale, stored.pointer, cell.exists)
+            if zeros is not None:
+                k.st(zeros + cell.number, stored.load(place + 1))
+            scale = stored.load(place) if scaled else k.mov(f32, 1.0)
             scale = scale if outer is None else outer * scale
             k.st(factors + cell.number, as_pair(k, scale) if in_pairs else scale.view(u32))
 
@@ -68,6 +73,7 @@ def dequantizer(name: str, summary: str, usual: str) -> Kernel:
         own, destination = factors + window.first_cell(), window.destinations(out, result.bits)
         below: list[Any] = []
         loaded: dict[int, Reg[u32]] = {}
+        own_zeros = None if zeros is None else zeros + window.first_cell()
         for i, j in tile.vectors():
             if stage.depth == 1:
                 codes = decode(k, kind, load_words(k, *stage.vector(i, j)), tile.vector, bf16x2 if in_pairs else f32)
@@ -79,6 +85,9 @@ def dequantizer(name: str, summary: str, usual: str) -> Kernel:
             for number, run in enumerate(chunks(codes, tile.run // (1 + in_pairs))):
                 if (cell := tile.cell_of(i, j, number * tile.run)) not in loaded:
                     loaded[cell] = k.ld(own + cell)
+                if own_zeros is not None:
+                    zero = k.ld(own_zeros + cell)
+                    run = [code - zero for code in run]
                 values += times(k, list(run), loaded[cell], in_pairs=in_pairs)
             place, inside = destination(i, j)
             store_words(k, place, to_words(k, result, values), in_bytes(tile.vector, result.bits), inside)

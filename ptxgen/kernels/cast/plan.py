@@ -71,8 +71,10 @@ def absmax_launch(scheme: Scheme, dtype: str, shape: tuple[int, ...], finite: bo
 
 
 @lru_cache(maxsize=4096)
-def dequantize_launch(scheme: Scheme, out_dtype: str, shape: tuple[int, ...]) -> Launch:
+def dequantize_launch(scheme: Scheme, out_dtype: str, shape: tuple[int, ...], scaled: bool = True) -> Launch:
+    """Without `scaled`, the result is each code less its zero point."""
     params, rows, columns = _arrange(scheme, shape, None)
+    params |= {} if scaled else {"scaled": False}
     params["out_dtype"], arguments = out_dtype, {"rows": rows, "columns": columns, **unused("tensor_scale")}
     return Launch(dequantize.dequantize, params, dequantize.tile_of(**params).grid(rows, columns), arguments)
 
@@ -98,6 +100,6 @@ def stored_scale_shape(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, ...
         return (atom_count(rows, columns) * ATOM.size,)
     columns = ceil_div(columns, PER_WORD) if scheme.packed_scales else columns
     if scheme.layout == "plain":
-        return *scheme.scale_shape(shape)[:-1], columns
+        return *scheme.scale_shape(shape)[:-1], columns * scheme._per_group
     unit = TMA_BYTES // (PER_WORD if scheme.packed_scales else scheme.scale_bytes)
     return columns, ceil_div(rows, unit) * unit

@@ -10,13 +10,13 @@ from ptxgen.formats.schemes import get_scheme
 from ptxgen.isa.types import f32, u8, u32, u64
 from ptxgen.kernels.cast.codes import Registers, as_f32, encode
 from ptxgen.kernels.cast.dither import dithered
-from ptxgen.kernels.cast.maxima import Maxima
 from ptxgen.kernels.cast.recipes import Recipe, recipe_of
 from ptxgen.kernels.cast.scales import Cell, Scales, for_each_cell
 from ptxgen.kernels.cast.source import Source, load_runs
 from ptxgen.kernels.cast.stage import Stage
 from ptxgen.kernels.cast.tiling import ALIGN, Tile, power_above
 from ptxgen.kernels.cast.window import Window, in_bytes
+from ptxgen.kernels.cast.zero_points import ZeroPoints, extents
 from ptxgen.tiles.words import load_words, store_words
 
 
@@ -52,16 +52,22 @@ def absmax(
     """Find the largest magnitude of each of a scheme's groups, however large; maxima must start at zero."""
     window = Window(k, tile_of(scheme, dtype, align, span, one_row), rows, columns)
     runs = load_runs(window, Source.of(dtype), x, x_scales, x_tensor_scale)
-    found = Maxima(window, (run for vector in runs.values() for run in vector), finite=finite)
+    found = extents(window, (run for vector in runs.values() for run in vector), finite=finite)
     scales = Scales.of_values(k, window.tile.scheme, maxima, rows, columns)
     k.bar_sync()
 
     def publish(cell: Cell) -> None:
         k.comment("Magnitudes order as their bits do")
-        place = maxima.view(u32) + k.mul_wide(cell.row, scales.columns) + cell.column
-        k.red("max", place, found.of(cell.number).view(u32), when=cell.exists)
+        for place, side in zip(_places(k, maxima, scales, cell, len(found)), found, strict=True):
+            k.red("max", place.view(u32), side.of(cell.number).view(u32), when=cell.exists)
 
     for_each_cell(window, scales, publish)
+
+
+def _places(k: Builder, maxima: Ptr[f32], scales: Scales, cell: Cell, count: int) -> list[Ptr[f32]]:
+    """The addresses of a group's `count` extents."""
+    first = maxima + k.mul_wide(cell.row, scales.columns) * count + cell.column * count
+    return [first + side for side in range(count)]
 
 
 def quantizer(name: str, summary: str, usual: str) -> Kernel:
@@ -94,11 +100,12 @@ def quantizer(name: str, summary: str, usual: str) -> Kernel:
         runs = load_runs(window, source, x, x_scales, x_tensor_scale)
         paired = source.scheme is None and tile.run > 1
         recipe = recipe_of(k, tile.scheme, source.precision, paired=paired, calibrated=calibrated)
+        recipe = ZeroPoints(k, tile.scheme, source.precision, paired, calibrated) if tile.scheme.zero_point else recipe
         local = tile.holds_groups(span)
         outer = (
             _tensor_scales(window, recipe, tensor_scale, tensor_maximum, calibrated) if tile.scheme.two_level else []
         )
-        found = Maxima(window, (run for vector in runs.values() for run in vector)) if local else None
+        found = extents(window, (run for vector in runs.values() for run in vector)) if local else []
         stored = Scales.of_values(k, tile.scheme, scales, rows, columns)
         factors = k.shared(u32, tile.cells[0] * tile.cells[1] * recipe.words, dynamic=True)
         if found:
@@ -106,12 +113,15 @@ def quantizer(name: str, summary: str, usual: str) -> Kernel:
 
         def make_scale(cell: Cell) -> None:
             k.comment("A scale, and what its values are multiplied by")
-            if found:
-                largest = found.of(cell.number)
+            sides = [side.of(cell.number) for side in found]
+            for place in () if found else _places(k, maxima, stored, cell, tile.scheme._per_group):
+                sides.append(largest := k.var(f32, 0.0))
+                k.ld(place, nc=True, out=largest, when=cell.exists)
+            if isinstance(recipe, ZeroPoints):
+                (scale, zero), words = recipe.scale_and_zero(*sides)
+                k.st(cell.scale + 1, zero, when=cell.leads)
             else:
-                place = maxima + k.mul_wide(cell.row, stored.columns) + cell.column
-                k.ld(place, nc=True, out=(largest := k.var(f32, 0.0)), when=cell.exists)
-            scale, words = recipe.scale(largest, outer)
+                scale, words = recipe.scale(sides[0], outer)
             store_words(k, factors + cell.number * recipe.words, words, 4 * recipe.words)
             k.st(cell.scale, scale, when=cell.leads)
             if tile.scheme.layout == "interleaved":

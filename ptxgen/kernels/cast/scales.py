@@ -19,7 +19,7 @@ _UNROLLED = 4
 
 
 class Scales:
-    """An array of scales, for a matrix of them with `rows` and `columns`."""
+    """An array of scales, for a matrix of them with `rows` and `columns`. A zero point lies just after its scale."""
 
     def __init__(self, k: Builder, scheme: Scheme, pointer: Ptr[Any], rows: Reg[u32], columns: Reg[u32]) -> None:
         self._k, self._scheme, self.rows, self.columns = k, scheme, rows, columns
@@ -40,6 +40,8 @@ class Scales:
             atom = k.mad_lo(row // ATOM_ROWS, ceil_div(self.columns, ATOM_COLUMNS), column // ATOM_COLUMNS)
             return self.pointer + k.mul_wide(atom, ATOM.size) + ATOM(row % ATOM_ROWS, column % ATOM_COLUMNS)
         per_word = PER_WORD if scheme.packed_scales else 1
+        if scheme.zero_point:
+            return self.pointer + k.mad_wide(row, self.columns, k.cvt(u64, column)) * 2
         if scheme.layout == "plain":
             return self.pointer + k.mad_wide(row, ceil_div(self.columns, per_word) * per_word, k.cvt(u64, column))
         unit = TMA_BYTES // (per_word * scheme.scale_bytes)

@@ -91,4 +91,6 @@ def kind_of(text: str) -> Kind:
         )
     if scheme.layout == "tma" or scheme.packed_scales:
         raise InputError(f'A GEMM takes scales in the "plain" or the "interleaved" layout, unpacked; not {scheme}.')
+    if scheme.zero_point:
+        raise InputError(f"A GEMM takes no zero points, as {scheme} has; ops.matmul subtracts them first.")
     return Kind(text, ELEMENTS[half] if half else scheme.values.element, scheme)

@@ -11,11 +11,13 @@ from ptxgen.formats.dtypes import as_dtype
 from ptxgen.formats.schemes import Scheme, get_scheme
 from ptxgen.isa.table import exists_on
 from ptxgen.isa.targets import Target
+from ptxgen.kernels.cast.plan import dequantize_launch, relayout_launch
 from ptxgen.kernels.gemm.kinds import HALVES, kind_of
 from ptxgen.kernels.gemm.launch import Problem
 from ptxgen.kernels.gemm.padding import pad_launch
 from ptxgen.kernels.gemm.plan import native_atom
 from ptxgen.layout.scales import ATOM_ROWS
+from ptxgen.ops.buffers import known_buffers
 from ptxgen.ops.call import Call, Given
 from ptxgen.ops.cast import restore
 from ptxgen.ops.tensor import QuantizedTensor
@@ -40,7 +42,7 @@ class Route(NamedTuple):
 
 
 def _plain(scheme: Scheme) -> str:
-    return scheme.but(layout="plain", packed_scales=False).text
+    return scheme.but(layout="plain", packed_scales=False, zero_point=False).text
 
 
 def _interleaved(scheme: Scheme, rows: int, problem: Problem) -> str | None:
@@ -68,7 +70,8 @@ def routes(x: str, w: str, target: Target, problem: Problem) -> tuple[Route, Rou
             'Convert the arrays to one of those, or quantise them: ops.quantize(x, "nvfp4").'
         )
     sides = (x, problem.m), (w, problem.n)
-    if not halves:
+    has_zeros = [text not in HALVES and get_scheme(text).zero_point for text in (x, w)]
+    if not halves and not any(has_zeros):
         inner = [_interleaved(get_scheme(text), rows, problem) for text, rows in sides]
         left, right = (found or _plain(get_scheme(text)) for found, text in zip(inner, (x, w), strict=True))
         atom = native_atom(kind_of(left), kind_of(right), target)
@@ -83,12 +86,14 @@ def routes(x: str, w: str, target: Target, problem: Problem) -> tuple[Route, Rou
         Route(text) if text in HALVES else Route(_for_half(get_scheme(text), rows, problem, half), half)
         for text, rows in sides
     )
-    return first, second if problem.m >= MANY_ROWS else Route(second.stored)
+    return first, second if problem.m >= MANY_ROWS or has_zeros[1] else Route(second.stored)
 
 
 def buffers_for(call: Call, operand: Given, route: Route) -> tuple[Any, ...]:
     """An operand's buffers in the route's kind: its elements, and then any scales and tensor scale."""
-    if operand.scheme:
+    if operand.scheme and operand.value.scheme.zero_point and route.widened_to:
+        data, *scales = _without_zeros(call, operand.value, route.widened_to)
+    elif operand.scheme:
         tensor = operand.value.with_layout(get_scheme(route.stored).layout)
         data, *scales = tensor._buffers
         data = _widened(call, tensor, route.widened_to) if route.widened_to else data
@@ -100,6 +105,15 @@ def buffers_for(call: Call, operand: Given, route: Route) -> tuple[Any, ...]:
         source, data = data, call.empty((rows, padded // dtype.itemsize), dtype)
         call.run(pad_launch(rows, size, padded), out=data, x=source)
     return data, *scales
+
+
+def _without_zeros(call: Call, q: QuantizedTensor, half: str) -> tuple[Any, Any]:
+    """A tensor's codes less their zero points, as a 16-bit type, and its scales alone."""
+    symmetric, (data, pairs) = q.scheme.but(zero_point=False), q._buffers
+    codes, scales = call.empty(q.shape, half), call.empty(*known_buffers(symmetric, q.shape)[1])
+    call.run(dequantize_launch(q.scheme, half, q.shape, scaled=False), out=codes, data=data, scales=pairs)
+    call.run(relayout_launch(q.scheme, symmetric, q.shape), out=scales, scales=pairs)
+    return codes, scales
 
 
 def _widened(call: Call, q: QuantizedTensor, half: str) -> Any:
