@@ -107,7 +107,7 @@ def nearest(name: str, choices: Iterable[str], cutoff: float = 0.4) -> str | Non
 def unknown(kind: str, name: object, choices: Iterable[object]) -> InputError:
     """The error for a name that is not among `choices`, with the nearest one that is."""
     names = [str(choice) for choice in choices]
-    guess = nearest(str(name), names)
+    guess = None if str(name).lstrip("-").isdecimal() else nearest(str(name), names)  # A number is no misspelling.
     hint = f" Did you mean {guess!r}?" if guess else ""
     known = f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
     return InputError(f"Unknown {kind} {name!r}.{hint}\n{known}")

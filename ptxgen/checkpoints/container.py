@@ -1,98 +1,137 @@
-"""The safetensors file format. Its library writes only whole files from memory, and gives NumPy no fp8."""
+"""Safetensors files. The `safetensors` library validates and reads them.
+
+Two things are done here because it cannot: reading fp8 and fp4 into NumPy, and writing a file a tensor at a time.
+"""
 
 import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
 from ptxgen import formats
 from ptxgen.errors import InputError
-from ptxgen.formats.elements import NAMES
 
-_MOST_HEADER_BYTES = 100_000_000
-_METADATA = "__metadata__"
-_PIECE = 16 << 20
+_MOST_AXES, _MOST_ELEMENTS = 32, 2**48
+_COPIED_AT_ONCE = 16 << 20
+_DAMAGE = {
+    "header too small|invalid header length": "is cut short in its header",
+    "not fully covered": "is cut short, or has bytes that its header does not describe",
+    "": "is not a safetensors file, or its header is damaged",
+}
+"""What each of the library's complaints means for the file."""
 
 
 class Entry(NamedTuple):
-    """`dtype` is as the format names it."""
+    """What a file's header says of a tensor. `dtype` is as the format names it, such as "BF16"."""
 
     dtype: str
     shape: tuple[int, ...]
-    size: int
 
     @classmethod
     def of(cls, what: object, shape: tuple[int, ...]) -> "Entry":
-        return cls(formats.to_safetensors(what), shape, math.prod(shape) * formats.to_numpy(what).itemsize)
+        return cls(formats.to_safetensors(what), shape)
+
+    @property
+    def bits(self) -> int:
+        """The width of an element: the first number in its type's name, or a byte for BOOL."""
+        return int(found[0]) if (found := re.search(r"\d+", self.dtype)) else 8
+
+    @property
+    def size(self) -> int:
+        """The tensor's bytes."""
+        return math.prod(self.shape) * self.bits // 8
+
+
+@contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except SafetensorError as error:
+        meaning = next(text for pattern, text in _DAMAGE.items() if re.search(pattern, str(error)))
+        reason = ascii(str(error).removeprefix("Error while deserializing header: ")[:200])[1:-1]
+        raise InputError(f"{path} {meaning} ({reason}); download it again.") from None
+
+
+class _File:
+    """An open file. It is not memory-mapped, so that one which shrinks gives an error and not a signal."""
+
+    def __init__(self, path: Path) -> None:
+        with _reporting(path):
+            if not path.is_file():
+                raise InputError(f"Cannot read {path}: there is no such file.")
+            with path.open("rb") as file:
+                if file.read(8) == b"version ":
+                    raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`.")
+            self.path, self.size = path, path.stat().st_size
+            self.tensors: Any = safe_open(path, "numpy", backend="pread")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _File, (self.path,)
 
 
 class Stored(NamedTuple):
+    """A tensor in a file, whose bytes begin at `start`."""
+
+    name: str
     entry: Entry
-    path: Path
+    file: _File
     start: int
 
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
     def read(self) -> NDArray[Any]:
-        dtype, shape = formats.to_numpy(formats.from_safetensors(self.entry.dtype)), self.entry.shape
-        shape = (*shape[:-1], shape[-1] // 2) if self.entry.dtype == "F4" and shape else shape
+        (name, shape), dtype = self.entry, formats.to_numpy(formats.from_safetensors(self.entry.dtype))
+        if not name.startswith(("F8", "F4")):
+            with _reporting(self.path):
+                return self.file.tensors.get_tensor(self.name)
+        if name == "F4" and shape[-1] % 2:
+            raise InputError(f"{self.name} in {self.path} is fp4 of {shape}, whose rows do not fill whole bytes.")
+        shape = (*shape[:-1], shape[-1] // 2) if name == "F4" else shape
         return self.bytes(0, self.entry.size).view(dtype).reshape(shape)
 
     def bytes(self, offset: int, size: int) -> NDArray[np.uint8]:
-        try:
+        with _reporting(self.path):
             data = np.fromfile(self.path, np.uint8, size, offset=self.start + offset)
-        except OSError as error:
-            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
         if len(data) < size:
             raise InputError(f"{self.path} was cut short while it was being read.")
         return data
 
 
 def read_header(path: Path) -> dict[str, Stored]:
-    """It refuses a file that does not hold all that its header says."""
-    try:
-        with path.open("rb") as file:
-            first, total = file.read(8), path.stat().st_size
-            length = int.from_bytes(first, "little")
-            text = file.read(length) if length <= _MOST_HEADER_BYTES else b""
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if first == b"version ":
-        raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`.")
-    if len(first) < 8 or (text[:1] in b"{" and len(text) < length <= _MOST_HEADER_BYTES):
-        raise InputError(f"{path} is cut short in its header; download it again.")
-    try:
-        found = {
-            name: _stored(path, 8 + length, fields) for name, fields in json.loads(text).items() if name != _METADATA
-        }
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise InputError(f"{path} is not a safetensors file, or its header is damaged; download it again.") from None
-    if (needed := max((each.start + each.entry.size for each in found.values()), default=0)) > total:
-        raise InputError(f"{path} is cut short: it has {total:,} of {needed:,} bytes; download it again.")
+    """Return a file's tensors by name, without reading their values."""
+    file = _File(path)
+    slices = {name: file.tensors.get_slice(name) for name in file.tensors.offset_keys()}
+    entries = {name: Entry(each.get_dtype(), tuple(each.get_shape())) for name, each in slices.items()}
+    # The library has checked that the tensors follow each other with no gap, up to the file's end.
+    found, start = {}, file.size - sum(entry.size for entry in entries.values())
+    for name, entry in entries.items():
+        if len(entry.shape) > _MOST_AXES or math.prod(filter(None, entry.shape)) > _MOST_ELEMENTS:
+            raise InputError(
+                f"{path} gives {name!r} a shape past the limit of {_MOST_AXES} axes and 2^48 elements; "
+                "its header is damaged, so download it again."
+            )
+        found[name], start = Stored(name, entry, file, start), start + entry.size
     return found
-
-
-def _stored(path: Path, base: int, fields: Mapping[str, Any]) -> Stored:
-    (start, end), shape, dtype = fields["data_offsets"], tuple(fields["shape"]), fields["dtype"]
-    if any(type(number) is not int or number < 0 for number in (start, end, *shape)) or end < start:
-        raise ValueError
-    if (bits := _BITS.get(dtype)) and 8 * (end - start) != math.prod(shape) * bits:
-        raise ValueError
-    return Stored(Entry(str(dtype), shape, end - start), path, base + start)
-
-
-_BITS = {names.safetensors: names.dlpack[1] for names in NAMES.values()}
 
 
 class Writer:
     """Writes the header at once, and then the tensors in any order. The widest types lie first, so all are aligned."""
 
     def __init__(self, file: BinaryIO, entries: Mapping[str, Entry]) -> None:
-        header: dict[str, Any] = {_METADATA: {"format": "pt"}}
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         self._file, self._entries, self._starts, end = file, entries, dict[str, int](), 0
-        for name, entry in sorted(entries.items(), key=lambda item: -item[1].size // max(1, math.prod(item[1].shape))):
+        for name, entry in sorted(entries.items(), key=lambda item: -item[1].bits):
             self._starts[name], end = end, end + entry.size
             header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [self._starts[name], end]}
         text = json.dumps(header, separators=(",", ":")).encode()
@@ -106,5 +145,5 @@ class Writer:
 
     def copy(self, name: str, source: Stored) -> None:
         self._file.seek(self._base + self._starts[name])
-        for offset in range(0, source.entry.size, _PIECE):
-            self._file.write(source.bytes(offset, min(_PIECE, source.entry.size - offset)).data)
+        for offset in range(0, source.entry.size, _COPIED_AT_ONCE):
+            self._file.write(source.bytes(offset, min(_COPIED_AT_ONCE, source.entry.size - offset)).data)

@@ -22,7 +22,7 @@ class Convention:
         """What stands for a weight, by the last part of its name: the data, the scales, the inverse tensor scale."""
         scheme, shape = self.scheme, weight.shape
         data = Entry.of("u8" if scheme.store == "pairs" else scheme, scheme.data_shape(shape))
-        scale = {"ue8m0": "u8", "f32": weight.dtype.lower()}.get(scheme.scale, scheme.scale)
+        scale = {"ue8m0": "u8", "f32": "bf16" if weight.dtype == "BF16" else "f32"}.get(scheme.scale, scheme.scale)
         scales = Entry.of(scale, (1,) if scheme.granularity == (None, None) else scheme.scale_shape(shape))
         found = {"weight_packed" if scheme.store == "pairs" else "weight": data, "weight_scale": scales}
         return found | ({"weight_global_scale": Entry.of("f32", (1,))} if scheme.two_level else {})

@@ -4,9 +4,7 @@ import json
 import math
 import os
 import shutil
-import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,8 +15,9 @@ from numpy.typing import NDArray
 from ptxgen import formats, ops
 from ptxgen.checkpoints.container import Entry, Stored, Writer
 from ptxgen.checkpoints.conventions import CONVENTIONS, Convention
+from ptxgen.checkpoints.drafts import drafted, free_folder
 from ptxgen.checkpoints.selection import fused_with, layer_of, reason_to_skip
-from ptxgen.checkpoints.source import CONFIG, INDEX, Model
+from ptxgen.checkpoints.source import CONFIG, INDEX, Model, require_all_shards
 from ptxgen.errors import InputError, unknown
 from ptxgen.ops.cast import largest_magnitude
 from ptxgen.runtime.device import Device
@@ -55,8 +54,10 @@ def quantize(
     """Quantise a model's linear layers into a new folder. `skip` has shell patterns of others to keep."""
     if (convention := CONVENTIONS.get(str(scheme).lower())) is None:
         raise unknown("scheme for a checkpoint", scheme, CONVENTIONS)
-    folder = _free(output)
+    folder = free_folder(output)
     source, skip = Model.find(model), [skip] if isinstance(skip, str) else skip
+    if os.path.isfile(path := Path(os.path.expanduser(model))):
+        require_all_shards([path])
     scales = (name for name in source.tensors if name.endswith((".weight_scale", ".weight_scale_inv", ".qweight")))
     if "quantization_config" in source.config or any(scales):
         raise InputError(f"{model} is quantised already; start from the original weights.")
@@ -68,7 +69,7 @@ def quantize(
 
     job = _Job(source, convention, [name for name, why in reasons.items() if not why], get_device(device), progress)
     ignored = {layer_of(name, source.tensors[name].entry) for name in skipped} | {"lm_head"}
-    with _drafted(folder) as draft:
+    with drafted(folder) as draft:
         files = job.write_shards(draft)
         for path in source.companions:
             shutil.copyfile(path, draft / path.name)
@@ -78,33 +79,6 @@ def quantize(
             index = {"metadata": {"total_size": job.written}, "weight_map": files}
             (draft / INDEX).write_text(json.dumps(index, indent=2) + "\n")
     return Summary(job.layers, skipped, job.total, job.written)
-
-
-def _free(output: str | os.PathLike[str]) -> Path:
-    try:
-        folder = Path(output).expanduser().resolve()
-        taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"Cannot write {output}: {error}.") from None
-    if taken:
-        raise InputError(f"{output} exists and is not an empty folder; nothing is overwritten, so choose a new one.")
-    return folder
-
-
-@contextmanager
-def _drafted(folder: Path) -> Iterator[Path]:
-    """A folder beside it, which takes its name once it is whole."""
-    draft = folder.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.mkdir(parents=True)
-        yield draft
-        if folder.exists():
-            folder.rmdir()
-        draft.rename(folder)
-    except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror}.") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 class _Job:

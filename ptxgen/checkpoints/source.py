@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ class Model:
     def find(cls, model: str | os.PathLike[str]) -> "Model":
         if not isinstance(model, str | os.PathLike):
             raise InputError(f"A model is a path or a hub name, not a {type(model).__name__}.")
-        path = Path(model).expanduser()
+        path = Path(os.path.expanduser(model))
         if not os.fspath(model) or not os.path.exists(path):
             path = _download(os.fspath(model))
         if not path.is_dir():
@@ -59,20 +60,39 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _shards(folder: Path) -> tuple[list[Path], set[str]]:
-    """And the tensors that the index lists, if there is one."""
+    """Return a folder's files of weights, and the tensors that its index lists.
+
+    As in `transformers`, `model.safetensors` comes before an index, which may be left from an earlier save.
+    """
+    if (whole := folder / "model.safetensors").exists():
+        return [whole], set()
     if (folder / INDEX).exists():
         files = read_json(folder / INDEX).get("weight_map")
-        if (
-            not files
-            or not isinstance(files, dict)
-            or any(not isinstance(n, str) or Path(n).name != n for n in files.values())
-        ):
+        if not files or not isinstance(files, dict) or not all(map(_is_file_name, files.values())):
             raise InputError(f'{folder / INDEX} must have a "weight_map" from tensors to files in its own folder.')
         return [folder / name for name in sorted(set(files.values()))], set(files)
-    whole = folder / "model.safetensors"
-    if not (shards := [whole] if whole.exists() else sorted(folder.glob("[!.]*.safetensors"))):
+    if not (shards := sorted(folder.glob("[!.]*.safetensors"))):
         raise InputError(f"{folder} has no .safetensors file; save the model with safe_serialization.")
+    require_all_shards(shards)
     return shards, set()
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and len(name.encode()) < 256 and Path(name).name == name
+
+
+def require_all_shards(paths: Iterable[Path]) -> None:
+    """Refuse files named like `model-00001-of-00002.safetensors` unless the rest of their set is among them."""
+    sets: dict[tuple[str, int], dict[int, Path]] = {}
+    for path in paths:
+        if found := re.fullmatch(r"(.*?)(\d+)-of-(\d+)\.safetensors", path.name):
+            sets.setdefault((found[1], int(found[3])), {})[int(found[2])] = path
+    for (_, count), shards in sets.items():
+        if len(shards) < count:
+            raise InputError(
+                f"{min(shards.values())} is one of {count} shards, and only {len(shards)} of them are here; "
+                "give a folder that has them all."
+            )
 
 
 def _download(name: str) -> Path:

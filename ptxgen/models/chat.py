@@ -1,34 +1,39 @@
 """From a conversation to a model's tokens, and from its tokens to text."""
 
-import json
 import numbers
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 from ptxgen.checkpoints import Checkpoint
 from ptxgen.checkpoints.source import read_json
 from ptxgen.errors import InputError
 from ptxgen.files import read_text
+from ptxgen.models.template import Failure, render
 
 _TOKENIZER, _TEMPLATE = "tokenizer.json", "chat_template.jinja"
 
 
-def _complain(message: str) -> NoReturn:
-    raise InputError(f"The model's chat template refuses this conversation: {message}")
+def _normalised(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a message as `transformers` passes it: without fields of None, and with its reasoning under two names."""
+    message = {key: value for key, value in message.items() if value is not None}
+    given = [message[key] for key in ("reasoning_content", "thinking", "reasoning") if key in message]
+    return {"thinking": given[0], **message, "reasoning_content": given[0]} if given else message
 
 
 def _is_conversation(given: object) -> bool:
-    """A template takes what a message lacks as empty, and would drop its text without a word."""
+    """Whether `given` is a list of messages. A template would silently render a malformed one as empty."""
     if not isinstance(given, list | tuple) or not given:
         return False
     return all(isinstance(each, Mapping) and "role" in each and {"content", "tool_calls"} & {*each} for each in given)
 
 
 class Chat:
-    """A model's tokeniser and chat template. `stop` holds the tokens that end an answer."""
+    """A model's tokeniser and chat template, from a folder, a hub name or a `Checkpoint`.
+
+    The attribute `stop` is the set of tokens that end an answer, to pass to `Decoder.generate`.
+    """
 
     def __init__(self, model: str | os.PathLike[str] | Checkpoint) -> None:
         try:
@@ -54,9 +59,9 @@ class Chat:
             return read_json(files[name]) if name in files else {}
 
         given = settings("special_tokens_map.json") | settings("tokenizer_config.json")
-        named = {
-            key: x.get("content") if isinstance(x, dict) else x for key, x in given.items() if key.endswith("_token")
-        }
+        tokens = {key: token for key, token in given.items() if key.endswith("_token")}
+        tokens |= extra if isinstance(extra := given.get("extra_special_tokens"), dict) else {}
+        named = {key: token.get("content") if isinstance(token, dict) else token for key, token in tokens.items()}
         self._special = {key: token for key, token in named.items() if isinstance(token, str)}
         template = read_text(files[_TEMPLATE]) if _TEMPLATE in files else given.get("chat_template")
         if isinstance(template, list):
@@ -72,12 +77,14 @@ class Chat:
 
     @property
     def has_template(self) -> bool:
+        """Whether the model has a chat template. Without one, `encode` needs `raw=True`."""
         return self._template is not None
 
     def encode(self, prompt: str | Sequence[Mapping[str, str]], *, raw: bool = False) -> list[int]:
-        """A user's message, or messages with a "role" and a "content", up to where the answer starts.
+        """Return the tokens of a conversation, rendered by the chat template up to where the answer starts.
 
-        With `raw`, it is text for the model to go on with.
+        `prompt` is one message from the user, or a list of messages that each have a "role" and a "content". With
+        `raw`, no template is applied: `prompt` is text for the model to continue.
         """
         if raw and not isinstance(prompt, str):
             raise InputError("A raw prompt is text, not messages.")
@@ -100,27 +107,16 @@ class Chat:
         return self._tokenizer.encode(text, add_special_tokens=raw).ids
 
     def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        """A template is the model's author's code, so it runs in Jinja's sandbox."""
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
         if self._template is None:
             raise InputError("The model has no chat template; give it raw text.")
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-        jinja.globals |= {"raise_exception": _complain, "strftime_now": lambda form: datetime.now().strftime(form)}
+        variables = {"messages": [*map(_normalised, messages)], "tools": None, "documents": None}
         try:
-            return jinja.from_string(self._template).render(
-                self._special, messages=messages, add_generation_prompt=True
-            )
-        except InputError:
-            raise
-        except Exception as error:  # Whatever the template's own expressions raise.
-            raise InputError(f"The model's chat template failed: {error}. Raw text does without it.") from None
+            return render(self._template, {**self._special, **variables, "add_generation_prompt": True})
+        except Failure as error:
+            raise InputError(f"The model's chat template {error}") from None
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Text in whole characters, as soon as the tokens give it. Special tokens and those in `stop` give none."""
+        """Decode tokens as they arrive, yielding whole characters. Special tokens and those in `stop` are left out."""
         from tokenizers.decoders import DecodeStream
 
         pieces = DecodeStream(skip_special_tokens=True)

@@ -51,9 +51,18 @@ class Weights(NamedTuple):
     output: Matrix
 
 
-def _shapes(architecture: Architecture) -> Iterator[tuple[str, tuple[int, ...]]]:
-    table = architecture.vocabulary, architecture.hidden
-    yield from [(EMBEDDING, table), (FINAL_NORM, (architecture.hidden,)), *[(OUTPUT, table)] * (not architecture.tied)]
+def _tables(checkpoint: Checkpoint, architecture: Architecture) -> list[str]:
+    """The names of the embedding and of the output layer, or the one name of both.
+
+    As in `transformers`, a model whose configuration ties them uses whichever its files hold, and both if they do.
+    """
+    stored = [name for name in (EMBEDDING, OUTPUT) if name in checkpoint]
+    return stored if architecture.tied and stored else [EMBEDDING, OUTPUT]
+
+
+def _shapes(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[tuple[str, tuple[int, ...]]]:
+    yield from ((name, (architecture.vocabulary, architecture.hidden)) for name in _tables(checkpoint, architecture))
+    yield FINAL_NORM, (architecture.hidden,)
     for number in range(architecture.layers):
         yield from (
             (f"model.layers.{number}.{name}.weight", shape) for name, shape in architecture.layer_shapes().items()
@@ -62,14 +71,14 @@ def _shapes(architecture: Architecture) -> Iterator[tuple[str, tuple[int, ...]]]
 
 def checked_bytes(checkpoint: Checkpoint, architecture: Architecture, weights: str | None) -> int:
     """What they will take on a device. It reads the files' headers alone, and refuses what does not fit the layers."""
-    total, unused = 0.0, set(checkpoint) - {OUTPUT}
-    for name, shape in _shapes(architecture):
+    total, unused = 0.0, set(checkpoint)
+    for name, shape in _shapes(checkpoint, architecture):
         if name not in checkpoint:
             raise InputError(f"The model's files lack {name}, which its config.json calls for.")
         unused.discard(name)
         stored, is_linear = checkpoint._stored(name), ".layers." in name and len(shape) == 2
         if len(stored) > 1:
-            if weights == "bf16" or not (is_linear or name == OUTPUT):
+            if weights == "bf16" or not (is_linear or (name == OUTPUT and EMBEDDING in checkpoint)):
                 way_out = "leave out the choice of weights" if is_linear else "start from a model where it is not"
                 raise InputError(f"{name} is stored quantised; {way_out}.")
             total += sum(entry.size for entry in stored)
@@ -87,7 +96,7 @@ class Loader:
 
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture, weights: str | None, device: Device) -> None:
         self._checkpoint, self._architecture, self._device = checkpoint, architecture, device
-        self._quantizes, self._shapes = weights == "nvfp4", dict(_shapes(architecture))
+        self._quantizes, self._shapes = weights == "nvfp4", dict(_shapes(checkpoint, architecture))
 
     def load(self, progress: Callable[[int, int], object]) -> Weights:
         count, layers = self._architecture.layers, []
@@ -95,8 +104,11 @@ class Loader:
             progress(number, count)
             layers.append(self._layer(f"model.layers.{number}."))
         progress(count, count)
-        embedding = self._device.array(self._read(EMBEDDING))
-        output = embedding if self._architecture.tied else self._placed(self._read(OUTPUT), quantize=False)
+        tables = [self._read(name) for name in _tables(self._checkpoint, self._architecture)]
+        embedding = self._device.array(tables[0])
+        is_shared = self._architecture.tied and isinstance(tables[-1], np.ndarray)
+        is_shared = is_shared and np.array_equal(tables[0].view(np.uint16), tables[-1].view(np.uint16))
+        output = embedding if is_shared else self._placed(tables[-1], quantize=False)
         return Weights(embedding, layers, self._norm(FINAL_NORM), output)
 
     def _read(self, name: str) -> Any:

@@ -162,6 +162,36 @@ def test_a_failure_on_the_way_leaves_nothing(small, tmp_path, failure):
     assert os.listdir(tmp_path) == ["in"]
 
 
+def test_an_empty_folder_is_filled_and_not_replaced(cli, small, monkeypatch):
+    os.mkdir("out")
+    monkeypatch.chdir("out")
+    checkpoints.quantize(small, "fp8", ".")
+    assert sorted(os.listdir()) == ["config.json", "model.safetensors"]
+
+
+def test_the_next_run_clears_a_killed_runs_draft_but_not_a_living_ones(small, tmp_path):
+    def run_another(done, _):
+        if not done:
+            checkpoints.quantize(small, "fp8", tmp_path / "second")
+
+    (abandoned := tmp_path / f".ptxgen-draft-{'0' * 32}/files").mkdir(parents=True)
+    (abandoned / "model.safetensors").write_bytes(b"half")
+    checkpoints.quantize(small, "fp8", tmp_path / "first", progress=run_another)
+    assert sorted(os.listdir(tmp_path)) == ["first", "in", "second"]
+
+
+def test_one_shard_of_two_is_no_model(small):
+    shard = small.rename(small.with_name("model-00001-of-00002.safetensors"))
+    for model in (shard, shard.parent):
+        with pytest.raises(InputError, match="is one of 2 shards"):
+            checkpoints.quantize(model, "fp8", small.parent / "out")
+
+
+def test_a_stale_index_beside_the_whole_model_is_ignored(small):
+    (small.parent / "model.safetensors.index.json").write_text('{"weight_map": {"a.weight": "gone.safetensors"}}')
+    assert len(Checkpoint(small.parent)) == 6
+
+
 def test_a_weight_that_is_not_finite_is_named(cli, small):
     save_file({"a.weight": torch.ones(2, 32), "b.weight": torch.full((2, 32), torch.nan)}, small)
     assert "b.weight holds NaN" in cli(f"quantize {small} -s nvfp4 -o out").err
@@ -174,7 +204,7 @@ def test_a_weight_that_is_not_finite_is_named(cli, small):
     [
         (lambda data: b"", "cut short in its header"),
         (lambda data: data[:40], "cut short in its header"),
-        (lambda data: data[:-1], "is cut short: it has"),
+        (lambda data: data[:-1], "is cut short, or has bytes"),
         (lambda data: b"version https://git-lfs", "git lfs pull"),
         (lambda data: b"<html>Not found</html>", "not a safetensors file"),
         (lambda data: data.replace(b"[3,32]", b"[9,32]"), "header is damaged"),
@@ -191,11 +221,14 @@ def test_a_damaged_file_gets_a_clear_error(cli, small, damage, message):
     ("files", "message"),
     [
         ({"a.weight": "gone.safetensors"}, "Cannot read"),
-        ({"c.weight": "model.safetensors"}, "lists c.weight, which no shard holds"),
-        ({"a.weight": "../model.safetensors"}, "files in its own folder"),
+        ({"c.weight": "part.safetensors"}, "lists c.weight, which no shard holds"),
+        ({"a.weight": "../part.safetensors"}, "files in its own folder"),
+        ({"a.weight": "part\0.safetensors"}, "files in its own folder"),
+        ({"a.weight": "\ud800" * 300}, "files in its own folder"),
     ],
 )
 def test_a_bad_index_is_refused(small, files, message):
+    small.rename(small.with_name("part.safetensors"))
     (small.parent / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}), encoding="utf-8-sig")
     with pytest.raises(InputError, match=message):
         Checkpoint(small.parent)

@@ -77,6 +77,39 @@ def test_a_template_stays_in_its_sandbox(qwen3, tmp_path):
         Chat(folder).encode("hi")
 
 
+def with_template(model, folder, template):
+    (shutil.copytree(model, folder / "model") / "chat_template.jinja").write_text(template)
+    return folder / "model"
+
+
+def test_a_template_gets_the_variables_tags_and_filters_of_transformers(qwen3, tmp_path):
+    template = """{{ tools is none }}{{ documents is none }}{{ dict.fromkeys('ab') }}{{ dict(a=strftime_now('%%')) }}
+    {% for m in messages %}{% generation %}{{ m | tojson(sort_keys=true) }}{% endgeneration %}{% break %}{% endfor %}"""
+    folder = with_template(qwen3, tmp_path, template)
+    messages = [{"role": "assistant", "content": "<é>", "name": None, "reasoning": "so"}] * 2
+    theirs = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(messages, add_generation_prompt=True)
+    assert Chat(folder).encode(messages) == theirs["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% for i in range(99999) %}{{ 'a' * 999 }}{% endfor %}", "wrote past the limit of 1,0"),
+        ("{{ ('a' * messages|length * 10**10)|length }}", "grew past the limit of 512 MiB"),
+        pytest.param(
+            "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+            "ran past the limit of 3 seconds",
+            marks=pytest.mark.full,
+        ),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+    ],
+)
+def test_a_template_without_bounds_is_refused_and_the_next_one_runs(qwen3, tmp_path, template, message):
+    with pytest.raises(InputError, match=message):
+        Chat(with_template(qwen3, tmp_path, template)).encode("hi")
+    assert len(Chat(qwen3).encode("hi")) == 11
+
+
 def test_generate_prints_the_greedy_answer_alone_on_stdout(cli, qwen3):
     report = json.loads(cli(f"generate {qwen3} --prompt hi --max-tokens 3 --json").out)
     prompt, tokens = report["prompt_tokens"], report["tokens"]
