@@ -83,6 +83,7 @@ class _Module(NamedTuple):
     assembly: Assembly
     statics: Statics
     code: dict[int, Code]
+    gpu: Target
 
 
 @lru_cache(maxsize=256)
@@ -135,7 +136,7 @@ class StandIn:
         try:
             program, assembly = _assembled(head.decode(), gpu)
             status, text = 0, assembly.log
-            self._modules[handle] = _Module(program, assembly, Statics(self._heap), {})
+            self._modules[handle] = _Module(program, assembly, Statics(self._heap), {}, gpu)
         except Rejected as error:
             status, text = INVALID_PTX, str(error)
         ctypes.memmove(log, text.encode(), min(len(text), size - 1))
@@ -158,7 +159,7 @@ class StandIn:
         return 0
 
     def _run(self, handle: int, index: int, grid: Any, packed: int) -> int:
-        (program, _, statics, decoded), shape, arguments = self._modules[handle], grid[0], []
+        (program, _, statics, decoded, gpu), shape, arguments = self._modules[handle], grid[0], []
         entry = list(program.module.entries.values())[index]
         for param in entry.params:
             arguments.append(ctypes.string_at(packed, param.nbytes))
@@ -167,7 +168,7 @@ class StandIn:
         self.launches.append(Launch(entry.name, tuple(shape.cluster), bool(shape.dependent)))
         dims: Any = map(tuple, (shape.grid, shape.block, shape.cluster))
         try:
-            planned = launch.plan(code, next(dims), next(dims), next(dims), shape.shared, arguments, [])
+            planned = launch.plan(code, next(dims), next(dims), next(dims), shape.shared, arguments, [], gpu)
             launch.run(code, planned, launch.DEFAULT_MAX_STEPS, sanitize=False)
         except KernelFault:
             return ILLEGAL_ADDRESS

@@ -11,7 +11,7 @@ from ptxgen.isa.targets import DEFAULT_TARGET, Target, get_target
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.simulator import Simulator
-from ptxgen.sim.launch import Sanitize
+from ptxgen.sim.launch import Sanitize, Sums
 
 _DEVICES: dict[object, Device] = {}
 
@@ -62,7 +62,10 @@ def _gpu(ordinal: int) -> Device:
 def _simulator(target: Target) -> Device:
     is_strict = os.environ.get("PTXGEN_SANITIZE", "").strip().lower() == "strict"
     sanitize: Sanitize = "strict" if is_strict else _switched_on("PTXGEN_SANITIZE")
-    return _opened((target, sanitize), lambda: Simulator(target, sanitize=sanitize))
+    if (setting := os.environ.get("PTXGEN_SUMS", "").strip().lower()) not in ("", "exact", "fast"):
+        raise InputError(f"PTXGEN_SUMS must be exact or fast, not {setting!r}.")
+    sums: Sums = "fast" if setting == "fast" else "exact"
+    return _opened((target, sanitize, sums), lambda: Simulator(target, sanitize=sanitize, sums=sums))
 
 
 @cache

@@ -23,13 +23,19 @@ def _require_steps(count: object) -> None:
 
 
 class Simulator(Device):
-    """Runs PTX on the CPU, as a GPU of `target` would. A launch has finished when it returns."""
+    """Runs PTX on the CPU, as a GPU of `target` would. A launch has finished when it returns.
+
+    `sanitize` looks for races and uninitialised values. `sums="fast"` adds the tensor cores' products in f64, which is
+    quicker than the default and more accurate than any GPU. `profile` fills `last_profile`, and `trace` fills
+    `last_trace`. A batch of blocks that runs more than `max_steps` instructions is taken for an endless loop.
+    """
 
     def __init__(
         self,
         target: Target | str = DEFAULT_TARGET,
         *,
         sanitize: launch.Sanitize = False,
+        sums: launch.Sums = "exact",
         profile: bool = False,
         trace: Trace | None = None,
         max_steps: int = launch.DEFAULT_MAX_STEPS,
@@ -37,6 +43,8 @@ class Simulator(Device):
         _require_steps(max_steps)
         if isinstance(sanitize, str) and sanitize != "strict":
             raise InputError(f'sanitize takes True, False or "strict", not {sanitize!r}.')
+        if sums not in ("exact", "fast"):
+            raise InputError(f'sums takes "exact" or "fast", not {sums!r}.')
         if not isinstance(trace, Trace | None):
             raise InputError(f'trace takes a Trace, such as Trace(["%r1"], thread=5), not {trace!r}.')
         target = get_target(target)
@@ -45,7 +53,7 @@ class Simulator(Device):
         self.last_profile: dict[int, LineCounts] = {}
         """With `profile`, the counts of the latest launch by PTX line."""
         self.last_trace: list[Assignment] = []
-        self._sanitize, self._profile, self._trace = sanitize, profile, trace
+        self._sanitize, self._profile, self._trace, self._sums = sanitize, profile, trace, sums
 
     def __str__(self) -> str:
         return f"{self.name} (the CPU simulator)"
@@ -53,7 +61,8 @@ class Simulator(Device):
     def _execute(self, code: Code, shape: Shape, arguments: Sequence[bytes], ahead: list[Footprint]) -> list[Footprint]:
         observers: list[Observer] = []
         cluster = shape.cluster or (1, 1, 1)
-        planned = launch.plan(code, shape.grid, shape.block, cluster, shape.shared, arguments, observers)
+        sizes = shape.grid, shape.block, cluster, shape.shared
+        planned = launch.plan(code, *sizes, arguments, observers, self.target, self._sums)
         if self._profile:
             observers.append(profiler := Profiler(code.program.origins))
             self.last_profile = profiler.lines

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from attrs import frozen
 
-from ptxgen.isa.targets import WARP_SIZE, Dim3
+from ptxgen.isa.targets import WARP_SIZE, Dim3, Target
 from ptxgen.sim.image import Image
 from ptxgen.sim.memory import Memory, Place
 from ptxgen.sim.order import Order
@@ -49,6 +49,10 @@ class Launch:
     observers: Sequence[Observer]
     output: Callable[[str], object]
     """Takes what `printf` writes."""
+    target: Target
+    """The chip that is simulated, which may be newer than the PTX's `.target`."""
+    exact_sums: bool
+    """Whether tensor cores sum as that chip's do, rather than in f64."""
 
     @cached_property
     def lanes_per_block(self) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from attrs import evolve
 
 from ptxgen.errors import InputError, KernelFault
-from ptxgen.isa.targets import Dim3
+from ptxgen.isa.targets import Dim3, Target
 from ptxgen.sim.batch import Batch, Launch, Observer
 from ptxgen.sim.code import Code
 from ptxgen.sim.memory import Memory
@@ -20,6 +20,9 @@ from ptxgen.sim.spaces import Region
 
 Sanitize = bool | Literal["strict"]
 """Whether the sanitiser is on. "strict" also asks for the fences that the manual wants and compilers leave out."""
+
+Sums = Literal["exact", "fast"]
+"""How tensor cores add their products: with the bits that the chip gives, or in f64 with one rounding."""
 
 DEFAULT_MAX_STEPS = 1_000_000
 """Instructions that one batch may run before it is taken for an endless loop."""
@@ -41,11 +44,14 @@ def plan(
     dynamic_shared: int,
     arguments: Sequence[bytes],
     observers: Sequence[Observer],
+    target: Target,
+    sums: Sums = "exact",
 ) -> Launch:
     params = Region.fresh("param", "the kernel's parameters", code.image.param_bytes).define(0)
     for offset, argument in zip(code.image.param_offsets, arguments, strict=True):
         params.data[offset : offset + len(argument)] = np.frombuffer(argument, np.uint8)
-    return Launch(grid, block, cluster, dynamic_shared, params, code.image, code.heap, observers, sys.stdout.write)
+    sizes = grid, block, cluster, dynamic_shared
+    return Launch(*sizes, params, code.image, code.heap, observers, sys.stdout.write, target, sums == "exact")
 
 
 def run(

@@ -6,13 +6,16 @@ where one wrong table would otherwise pass every test.
 
 import re
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ptxgen.isa.forms import Variant, role
 from ptxgen.isa.targets import WARP_SIZE
-from ptxgen.sim.semantics import codec, exact
+from ptxgen.sim.batch import Launch
+from ptxgen.sim.semantics import codec, exact, tensor_cores
+from ptxgen.sim.semantics.adders import Instruction
+from ptxgen.sim.semantics.tensor_cores import Operand
 from ptxgen.sim.storage import Array
 
 BITS = {"f64": 64, "tf32": 32, "f16": 16, "bf16": 16, "u4": 4, "s4": 4, "b1": 1}
@@ -30,7 +33,7 @@ def type_names(variant: Variant) -> list[str]:
 
 def operand_bytes(registers: list[Array], row_halves: int) -> Array:
     """[warp, row, byte along K]. Register `row_halves * part + half` holds a part of row `8 * half + group`."""
-    words = np.stack(registers).reshape(-1, row_halves, len(registers[0]) // WARP_SIZE, 8, 4).transpose(2, 1, 3, 0, 4)
+    words = np.array(registers).reshape(-1, row_halves, len(registers[0]) // WARP_SIZE, 8, 4).transpose(2, 1, 3, 0, 4)
     return np.ascontiguousarray(words).view(np.uint8).reshape(len(words), 8 * row_halves, -1)
 
 
@@ -39,6 +42,12 @@ def to_fragments(matrices: Array) -> Array:
     warps, rows, columns = matrices.shape
     tiles = matrices.reshape(warps, rows // 8, 8, columns // 8, 4, 2).transpose(3, 1, 5, 0, 2, 4)
     return tiles.reshape(-1, warps * WARP_SIZE)
+
+
+def from_fragments(elements: Array, rows: int) -> Array:
+    """The inverse of `to_fragments`, for matrices of `rows` rows."""
+    warps = elements.shape[1] // WARP_SIZE
+    return elements.reshape(-1, rows // 8, 2, warps, 8, 4).transpose(3, 1, 4, 0, 5, 2).reshape(warps, rows, -1)
 
 
 @cache
@@ -85,38 +94,46 @@ def spread_sparse(data: Array, metadata: Array, selector: int, name: str) -> Arr
     return dense.view(np.uint8).reshape(len(data), 16, -1)
 
 
-def product(variant: Variant, a: Array, b: Array) -> Array:
-    """Of A and B, both with K last. In f64, since the hardware's order and rounding are unspecified."""
-    b = b.swapaxes(-1, -2)
-    return a @ (1 - b) + (1 - a) @ b if "xor" in variant.qualifiers else a @ b
-
-
 def elements_of(registers: list[Array]) -> Array:
-    """[element, lane] of the registers of C; those of f16 come as plain words."""
-    stacked = np.stack(registers)
+    """Return the registers of C as [element, lane]. Those of f16 come as plain words, with two elements each."""
+    stacked = np.array(registers)
     if stacked.dtype != np.uint32:
         return stacked
     return stacked.view(np.float16).reshape(len(stacked), -1, 2).swapaxes(1, 2).reshape(2 * len(stacked), -1)
 
 
-def registers_of(variant: Variant, sums: Array) -> list[Array]:
-    """The registers of D, from its [element, lane] in f64, which is rounded once."""
-    name = type_names(variant)[0]
+def registers_of(elements: Array) -> list[Array]:
+    """The inverse of `elements_of`."""
+    if elements.dtype != np.float16:
+        return list(elements)
+    halves = elements.view(np.uint16).astype(np.uint32)
+    return list(halves[::2] | halves[1::2] << 16)
+
+
+def multiply_add(launch: Launch, variant: Variant, a: Operand, b: Operand, c: list[Array]) -> list[Array]:
+    """Return the registers of D for any `mma`, `wmma` or `wgmma`. A matrix of `wgmma` lies in four warps."""
+    instruction, name = cast(Instruction, variant.name.partition(".")[0]), type_names(variant)[0]
+    (count, m, _), n, addends = a.values.shape, b.values.shape[1], elements_of(c)
+    rows = 16 if instruction == "wgmma" else m
+    if name == "f64":
+        return _multiply_add_f64(variant, a.scaled, b.scaled, addends)
     if name == "s32":
-        whole = (sums.clip(-(2**31), 2**31 - 1) if "satfinite" in variant.qualifiers else sums).astype(np.int64)
-        return list(whole.astype(np.int32))
-    if name == "f16":
-        halves = codec.canonical(sums.astype(np.float16)).view(np.uint16).astype(np.uint32)
-        return list(halves[::2] | halves[1::2] << 16)
-    return list(sums if name == "f64" else codec.canonical(sums.astype(np.float32)))
+        left, right = a.scaled, b.scaled.swapaxes(1, 2)
+        product = left @ (1 - right) + (1 - left) @ right if "xor" in variant.qualifiers else left @ right
+        sums = to_fragments(product.reshape(-1, rows, n)) + addends
+        sums = sums.clip(-(2**31), 2**31 - 1) if "satfinite" in variant.qualifiers else sums
+        return list(sums.astype(np.int64).astype(np.int32))
+    if name == "f32":  # A `wmma` whose C and D differ in type sums in f32, and converts the other.
+        addends = addends.astype(np.float32, copy=False)
+    matrices = from_fragments(addends, rows).reshape(count, m, n)
+    d = tensor_cores.multiply_add(launch, instruction, a, b, matrices, sparse=".sp" in variant.name)
+    d = codec.canonical(d.astype(np.float16)) if name == "f16" else d
+    return registers_of(to_fragments(d.reshape(-1, rows, n)))
 
 
-def multiply_add(variant: Variant, a: Array, b: Array, c: list[Array]) -> list[Array]:
-    if type_names(variant)[0] != "f64":
-        sums = to_fragments(product(variant, a, b))
-        sums += elements_of(c)
-        return registers_of(variant, sums)
-    sums, rounding = np.stack(c), next((word for word in variant.qualifiers if word in codec.ROUNDINGS), "rn")
+def _multiply_add_f64(variant: Variant, a: Array, b: Array, sums: Array) -> list[Array]:
+    """A chain of `fma` along K."""
+    rounding = next((word for word in variant.qualifiers if word in codec.ROUNDINGS), "rn")
     for k in range(a.shape[2]):
         left, right = (
             to_fragments(np.array(x)).ravel() for x in np.broadcast_arrays(a[:, :, None, k], b[:, None, :, k])

@@ -12,6 +12,7 @@ from ptxgen.sim.memory import Place
 from ptxgen.sim.semantics import fragments
 from ptxgen.sim.semantics.async_copy import Queue
 from ptxgen.sim.semantics.base import Factory
+from ptxgen.sim.semantics.tensor_cores import Operand
 from ptxgen.sim.semantics.warps import WARPGROUP, warpgroups
 from ptxgen.sim.step import Compute
 from ptxgen.sim.storage import Array
@@ -75,13 +76,11 @@ def _mma(variant: Variant) -> Compute:
             a = fragments.spread_sparse(a, batch.pick(given["metadata"]), flags["selector"], a_type)
         b = _matrix(batch, leaders, given["b"], n, depth, transposed=bool(flags.get("trans_b")))
         left = fragments.values_of(a, a_type).reshape(-1, m, k) * flags.get("scale_a", 1) * flags.get("scale_b", 1)
-        sums = fragments.to_fragments(
-            fragments.product(variant, left, fragments.values_of(b, b_type)).reshape(-1, 16, n)
-        )
-        if (keeps := batch.pick(given["scale_d"])).any():
-            earlier = fragments.elements_of([batch.pick(register) for register in given["d"]])
-            sums += earlier if keeps.all() else np.where(keeps, earlier, 0)
-        return [batch.spread(register) for register in fragments.registers_of(variant, sums)]
+        c = [batch.pick(register) for register in given["d"]]
+        if not (keeps := batch.pick(given["scale_d"])).all():
+            c = [np.where(keeps, register, 0) for register in c]
+        operands = Operand(left, a_type), Operand(fragments.values_of(b, b_type), b_type)
+        return [batch.spread(register) for register in fragments.multiply_add(batch.launch, variant, *operands, c)]
 
     return run
 

@@ -9,6 +9,7 @@ from ptxgen.sim.batch import Batch
 from ptxgen.sim.semantics import fragments
 from ptxgen.sim.semantics.base import Factory, slot_type, space_of
 from ptxgen.sim.semantics.memory import columns_of, rows_of
+from ptxgen.sim.semantics.tensor_cores import Operand
 from ptxgen.sim.semantics.warps import require_whole_warps
 from ptxgen.sim.step import Compute
 from ptxgen.sim.storage import Array, numpy_type
@@ -55,13 +56,13 @@ def _mma(variant: Variant) -> Compute:
     (m, n, k), names = fragments.shape_of(variant), fragments.type_names(variant)
     name = names[1] if len(names) == 4 else "f16"
 
-    def operand(registers: list[Array], rows: int) -> Array:
+    def operand(registers: list[Array], rows: int) -> Operand:
         data = np.stack(registers, axis=1).view(np.uint8).reshape(len(registers[0]) // WARP_SIZE, -1)
-        return fragments.values_of(data, name)[:, : rows * k].reshape(-1, rows, k)
+        return Operand(fragments.values_of(data, name)[:, : rows * k].reshape(-1, rows, k), name)
 
     def run(batch: Batch, a: list[Array], b: list[Array], c: list[Array]) -> list[Array]:
         require_whole_warps(batch)
-        return fragments.multiply_add(variant, operand(a, m), operand(b, n), c)
+        return fragments.multiply_add(batch.launch, variant, operand(a, m), operand(b, n), c)
 
     return run
 
