@@ -11,6 +11,12 @@ TEMPLATE = """{% for message in messages %}
 {% if add_generation_prompt %}{{ bos_token }}{% endif %}"""
 
 
+@pytest.fixture(autouse=True)
+def _fast_sums(monkeypatch):
+    """Whole models take too long with the tensor cores' exact sums."""
+    monkeypatch.setenv("PTXGEN_SUMS", "fast")
+
+
 @pytest.fixture(scope="session")
 def qwen3(tmp_path_factory):
     """With a token for each byte, and a chat template."""

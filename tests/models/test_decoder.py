@@ -23,7 +23,9 @@ def test_a_qwen3_follows_transformers(device, qwen3):
 def test_a_llama_follows_transformers_through_a_prompt_in_chunks(llama, monkeypatch):
     monkeypatch.setattr(decoder, "CHUNK", 5)
     assert len(list(llama.glob("*.safetensors"))) > 1
-    assert_follows(Decoder(llama, device=Simulator("sm_80", sanitize=True)), TOKENS, 10, *reference(llama, TOKENS))
+    assert_follows(
+        Decoder(llama, device=Simulator("sm_80", sanitize=True, sums="fast")), TOKENS, 10, *reference(llama, TOKENS)
+    )
 
 
 @pytest.mark.parametrize(
@@ -35,7 +37,9 @@ def test_a_llama_follows_transformers_through_a_prompt_in_chunks(llama, monkeypa
     ],
 )
 def test_in_nvfp4_it_follows_a_model_that_fake_quantises_the_same_tensors(qwen3, target, activations, narrow):
-    model = Decoder(qwen3, weights="nvfp4", activations=activations, device=Simulator(target, sanitize=True))
+    model = Decoder(
+        qwen3, weights="nvfp4", activations=activations, device=Simulator(target, sanitize=True, sums="fast")
+    )
     ours = assert_follows(model, TOKENS, 10, *(found := reference(qwen3, TOKENS, nvfp4=True, narrow_prompt=narrow)))
     other = reference(qwen3, TOKENS, nvfp4=True, narrow_prompt=10 - narrow)[0]
     assert np.linalg.norm(ours - found[0][9:]) < np.linalg.norm(ours - other[9:]) / 2

@@ -35,7 +35,7 @@ def checkpoint():
 
 @pytest.fixture
 def unsanitised(device):
-    return Simulator() if isinstance(device, Simulator) else get_device(device)
+    return Simulator(sums="fast") if isinstance(device, Simulator) else get_device(device)
 
 
 def conversation(checkpoint, prompt, new):
@@ -85,7 +85,7 @@ def test_at_those_shapes_nothing_spills_and_32_tokens_or_one_read_each_weight_on
     """The launches are noted and not run."""
     launched = []
     monkeypatch.setattr(SimBackend, "_submit", lambda _, code, *rest: launched.append(code.program))
-    model = Decoder(layer, weights=weights, device=Simulator(target))
+    model = Decoder(layer, weights=weights, device=Simulator(target, sums="fast"))
     for count in (32, 1):
         runners.clear()
         launched.clear()

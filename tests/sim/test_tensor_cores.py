@@ -91,7 +91,9 @@ def test_subnormals_and_special_values_follow_the_published_model(target, run, n
     assert_each(one_by_one(run, Simulator(target), (a, b, c), name, sums), model, sums)
 
 
-@pytest.mark.parametrize(("name", "scale_name", "count"), [("e2m1", "ue4m3", 4), ("e2m1", "ue8m0", 2), ("e4m3", "ue8m0", 1)])
+@pytest.mark.parametrize(
+    ("name", "scale_name", "count"), [("e2m1", "ue4m3", 4), ("e2m1", "ue8m0", 2), ("e4m3", "ue8m0", 1)]
+)
 def test_block_scaled_sums_follow_the_published_model(name, scale_name, count):
     random, depth = np.random.default_rng(1), 32 if count == 1 else 64
     a, b = ((random.normal(size=(5, rows, depth)) * 2).astype(as_dtype(name)).astype(float) for rows in (16, 8))
@@ -118,7 +120,7 @@ def test_block_scaled_sums_follow_the_published_model(name, scale_name, count):
 
 
 def test_the_chip_decides_the_sums_and_the_fast_setting_rounds_once(monkeypatch):
-    """1 + 15 * 2^-25: Hopper keeps each small product, Ampere drops them all, and one rounding to nearest gives 4 ulps."""
+    """1 + 15 * 2^-25: Hopper keeps each small product, Ampere drops them all, and one rounding gives 4 ulps."""
     a, b = np.full((8, 16), 2.0**-12), np.full((8, 16), 2.0**-13)
     a[:, 0] = b[:, 0] = 1
 

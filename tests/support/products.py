@@ -40,10 +40,20 @@ def exact_values(q):
     return values.reshape(q.shape) * (1 if q.global_scale is None else float(q.global_scale))
 
 
+def meets_a_short_adder(q):
+    """Whether an operand is fp8 that Ada or Hopper multiplies as it is, in an adder that keeps 13 bits."""
+    is_fp8 = isinstance(q, ops.QuantizedTensor) and q.scheme.values.element.name in ("e4m3", "e5m2")
+    return is_fp8 and q.scheme.layout != "interleaved" and q.device.target.sm in (89, 90)
+
+
 def product_and_bound(x, w):
-    """Each MMA, of at least 16 products, rounds the sum once, perhaps toward zero; scales cost a few roundings more."""
+    """Each MMA, of at least 16 products, rounds the sum once, perhaps toward zero; scales cost a few roundings more.
+
+    A short adder's truncations are allowed 8 of its last places in all, which is far less than their worst case.
+    """
+    truncation = 8 * 2.0**-13 * (meets_a_short_adder(x) and meets_a_short_adder(w))
     x, w = exact_values(x), np.swapaxes(exact_values(w), -1, -2)
-    return x @ w, (x.shape[-1] / 16 + 8) * 2.0**-23 * (np.abs(x) @ np.abs(w))
+    return x @ w, ((x.shape[-1] / 16 + 8) * 2.0**-23 + truncation) * (np.abs(x) @ np.abs(w))
 
 
 def assert_is_product(y, x, w):

@@ -133,7 +133,9 @@ def inner_products(run, device, a, b, c, name, sums="f32"):
     """a . b + c for each row, from the diagonals of as many matrices as that takes."""
     rows, columns = {mma: (16, 8), wmma: (16, 16), wgmma: (64, 8)}[run]
     count, i = len(a) // 8, np.arange(8)
-    left, right, addends = (np.zeros((count, *shape)) for shape in [(rows, DEPTHS[name]), (columns, DEPTHS[name]), (rows, columns)])
+    left, right, addends = (
+        np.zeros((count, *shape)) for shape in [(rows, DEPTHS[name]), (columns, DEPTHS[name]), (rows, columns)]
+    )
     left[:, :8, : a.shape[1]], right[:, :8, : a.shape[1]] = a.reshape(count, 8, -1), b.reshape(count, 8, -1)
     addends[:, i, i] = c.reshape(count, 8)
     return run(device, left, right, addends, name, sums)[:, i, i].ravel()

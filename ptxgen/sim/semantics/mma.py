@@ -53,7 +53,9 @@ def _mma(variant: Variant) -> Compute:
 
     on_tiles, is_sparse = d_type in ("f16", "f32"), "metadata" in variant.sources
 
-    def operand(batch: Batch, is_a: bool, registers: list[Array], sparsity: list[Array], scaling: list[Array]) -> Operand:
+    def operand(
+        batch: Batch, is_a: bool, registers: list[Array], sparsity: list[Array], scaling: list[Array]
+    ) -> Operand:
         name, row_halves = (a_type, m // 8) if is_a else (b_type, 1)
 
         def decode() -> Operand:
@@ -61,7 +63,9 @@ def _mma(variant: Variant) -> Compute:
             data = fragments.operand_bytes(list(map(batch.pick, registers)), row_halves)[:, rows]
             if sparsity:
                 data = fragments.spread_sparse(data, batch.pick(sparsity[0]), int(sparsity[1][0]), name)
-            values = fragments.values_of(np.ascontiguousarray(data), "padded e2m1" if in_bytes and name == "e2m1" else name)
+            values = fragments.values_of(
+                np.ascontiguousarray(data), "padded e2m1" if in_bytes and name == "e2m1" else name
+            )
             if not scaling:
                 return Operand(values, name)
             register, byte_id, thread_id = map(batch.pick, scaling)
@@ -107,7 +111,7 @@ def _quarters(variant: Variant) -> Compute:
     def run(batch: Batch, a: list[Array], b: list[Array], c: list[Array]) -> list[Array]:
         require_whole_warps(batch)
         left, right = operand(a, layouts[0] == "row"), operand(b, layouts[1] == "col")
-        sums = np.empty((len(left) // 4, 4, 8, 8), np.float16 if d_type == "f16" else np.float32)
+        sums: Array = np.empty((len(left) // 4, 4, 8, 8), np.float16 if d_type == "f16" else np.float32)
         sums[:, *places[c_type]] = fragments.elements_of(c).reshape(8, -1, WARP_SIZE).swapaxes(0, 1)
         sums = sums.reshape(-1, 8, 8)
         if batch.launch.exact_sums and batch.launch.target.sm >= 80:

@@ -185,7 +185,7 @@ def _is_exact(adder: Adder, a: Operand, b: Operand, c: Array) -> bool:
     """Whether alignment is sure to truncate no fp4 term and no accumulator, as is usual. The f64 sum is then exact."""
     (low_a, high_a), (low_b, high_b) = a.bounds, b.bounds
     lowest, highest = low_a + low_b, max(high_a + high_b, adder.least_exponents[0])
-    if highest - adder.fraction_bits > lowest or not -90 < lowest:
+    if highest - adder.fraction_bits > lowest or not lowest > -90:
         return False
     if not np.abs(c).max() < 2.0 ** min(lowest + adder.fraction_bits + 1, 127):
         return False
