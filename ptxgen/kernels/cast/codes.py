@@ -43,14 +43,18 @@ def from_words(k: Builder, element: Type, words: Words, count: int, to: Type) ->
 
 
 def encode(k: Builder, kind: Values, values: Sequence[Reg[Any]]) -> Words:
-    """To nearest even, saturating. The adder rounds integers, counted from their lowest, to be summed in place."""
+    """Return the words that hold the values' codes, rounded to nearest even and saturated.
+
+    A type that has no NaN gets its highest code for one. Integers are rounded by a float addition, counted from their
+    lowest, and summed into place.
+    """
     if not kind.is_integer:
         return to_words(k, kind.element.ptx, values)
     bits, magic, words = kind.bits, _UNITS + 2.0 ** (kind.bits - 1), []
     for chunk in chunks(as_f32(k, values), 32 // bits):
         word: Any = -sum(bits_of(_UNITS, f32) << (bits * place) for place in range(len(chunk))) % 2**32
         for place, value in enumerate(chunk):
-            code = (k.min(k.max(value, kind.lowest), kind.highest) + magic).view(u32)
+            code = (k.max(k.min(value, kind.highest), kind.lowest) + magic).view(u32)
             word = k.mad_lo(code, 1 << (bits * place), word)
         words.append(word ^ _signs(bits))
     return words

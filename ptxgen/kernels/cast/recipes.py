@@ -17,6 +17,8 @@ from ptxgen.isa.types import Type, bf16, bf16x2, e4m3, f16, f32, s32, u8, u32
 from ptxgen.kernels.cast.codes import Registers, as_f32
 
 _INFINITY, _MANTISSA = 0x7F800000, 23
+_LEAST_FACTOR, _LARGEST = 2.0**-133, 2.0**127
+"""The smallest bf16, and the largest power of two in f32."""
 _LEAST_MAGNITUDE = {"e4m3": 1e-4, "e2m1": 6 * 2.0**-126}
 """TileKernels raises a group's largest magnitude to this."""
 
@@ -75,6 +77,17 @@ class Recipe:
     def apply(self, values: Registers, words: list[Reg[u32]]) -> Registers:
         return times(self._k, values, words[0], in_pairs=False)
 
+    def _keeping_signs(self, factor: Reg[f32]) -> Reg[f32]:
+        """Return a group's factor, raised from 0 or NaN so that an infinity times it is still that infinity.
+
+        Only a group that is not finite has such a factor, and its finite values still round to zero.
+        """
+        return self._k.max(factor, _LEAST_FACTOR) if self._lacks_nan else factor
+
+    @property
+    def _lacks_nan(self) -> bool:
+        return self._scheme.value not in ("e4m3", "e5m2")
+
     def _stored(self, wanted: Reg[f32]) -> Reg[Any]:
         if self._type is f16:
             wanted = at_most(self._k, wanted, FORMATS[f16].largest)
@@ -87,13 +100,15 @@ class _TwoLevel(Recipe):
         wanted = at_least(k, largest / self._top / outer[0], _smallest(self._type))
         # An infinity times 0 is NaN.
         stored = self._stored(k.fma(largest, 0.0, wanted) if self._scheme.recipe == "finite" else wanted)
-        return stored, [(k.rcp(outer[0]) / k.convert(f32, stored)).view(u32)]
+        factor = k.rcp(outer[0]) / k.convert(f32, stored)
+        # Where the scale is NaN, fp4 and fp6 keep the codes that torchao gives.
+        return stored, [(self._keeping_signs(factor) if self._scheme.values.is_integer else factor).view(u32)]
 
 
 class _Reciprocal(Recipe):
     def scale(self, largest: Reg[f32], outer: list[Reg[f32]]) -> tuple[Reg[Any], list[Reg[u32]]]:
         largest = at_least(self._k, largest, _LEAST_MAGNITUDE[self._scheme.value])
-        return largest / self._top, [(self._k.mov(f32, self._top) / largest).view(u32)]
+        return largest / self._top, [self._keeping_signs(self._k.mov(f32, self._top) / largest).view(u32)]
 
 
 class _PowerOfTwo(Recipe):
@@ -119,11 +134,12 @@ class _PowerOfTwo(Recipe):
         if recipe == "up":
             factor = k.selp(factor, 1.0, exponent > 0)
         has_scale = bits <= _INFINITY - (recipe not in ("floor", "up"))
-        exponent, factor = (
-            k.selp(exponent, 255, has_scale),
-            k.selp(factor, math.nan if recipe == "up" else 0.0, has_scale),
-        )
-        stored = (exponent << _MANTISSA).view(f32) if self._type is f32 else k.cvt(u8, exponent).view(self._type)
+        unscaled = _LEAST_FACTOR if self._scheme.values.is_integer else math.nan if recipe == "up" else 0.0
+        exponent, factor = k.selp(exponent, 255, has_scale), k.selp(factor, unscaled, has_scale)
+        if self._type is f32:
+            stored = k.selp((exponent << _MANTISSA).view(f32), math.nan, has_scale)
+        else:
+            stored = k.cvt(u8, exponent).view(self._type)
         return stored, [as_pair(k, factor) if self._in_pairs else factor.view(u32)]
 
     def apply(self, values: Registers, words: list[Reg[u32]]) -> Registers:
@@ -164,8 +180,8 @@ class _Quotient(Recipe):
         stored, divisor = k.convert(self._type, scale), scale / outer[1] if outer else scale
         shift = k.selp(k.selp(k.mov(f32, 1.0), 2.0**-64, divisor < 2.0**60), 2.0**64, divisor > 2.0**-60)
         divisor = divisor * shift if self._is_shifted else divisor
-        finite = k.min(divisor, 2.0**100)
-        return stored, [word.view(u32) for word in (k.rcp(divisor), finite, shift, k.min(divisor * 2.0**20, math.inf))]
+        inverse, finite = self._keeping_signs(k.rcp(divisor)), k.min(divisor, 2.0**100)
+        return stored, [word.view(u32) for word in (inverse, finite, shift, k.min(divisor * 2.0**20, math.inf))]
 
     @property
     def _is_shifted(self) -> bool:
@@ -179,7 +195,10 @@ class _Quotient(Recipe):
             if self._calibrated or self._type in (f16, e4m3):
                 value = at_least(k, at_most(k, value, bound), -bound)
             first = value * inverse
-            quotients.append(k.fma(-k.fma(first, divisor, -value), inverse, first))
+            excess = k.fma(first, divisor, -value)
+            if self._lacks_nan:  # An infinity leaves an excess of NaN, which this min drops.
+                excess = k.min(excess, _LARGEST)
+            quotients.append(k.fma(-excess, inverse, first))
         if self._follows_source and not self._scheme.two_level:
             return k.convert(vector(self._source, 2 - len(quotients) % 2), quotients)
         return quotients
