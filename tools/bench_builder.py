@@ -68,6 +68,22 @@ def seconds(write: Callable[[int], str], instructions: int) -> float:
     return time.perf_counter() - start
 
 
+@kernel
+def _loops(k: Builder, p: Ptr[f32], n: Reg[u32], *, count: int) -> None:
+    totals = [k.var(f32, 0.0) for _ in range(count)]  # Each loop checks that it rebinds none of these.
+    for total in totals:
+        with k.for_(n) as i:
+            total += k.ld(p + i)
+
+
+def loop_seconds(count: int) -> float:
+    """Return the CPU time to build a kernel of `count` device loops, while a list holds as many registers."""
+    gc.collect()
+    start = time.process_time()
+    _loops.build("sm_80", count=count)
+    return time.process_time() - start
+
+
 _COLD = {
     "ptxgen": (
         "from ptxgen.kernels import gemm_nvfp4; from ptxgen.toolchain.ptxas import assemble",
@@ -98,6 +114,10 @@ def main() -> None:
         runs = [(seconds(ours, count), seconds(peer, count)) for _ in range(REPEATS)]
         we, they = (count / min(times) for times in zip(*runs, strict=True))
         print(f"| {count:,} | {we:,.0f} | {they:,.0f} | {we / they:.1f} |")
+    print("\n| Device loops | CPU time, s | For each loop, µs |\n" + "|---" * 3 + "|")
+    for count in (250, 2_500, 25_000):
+        least = min(loop_seconds(count) for _ in range(REPEATS))
+        print(f"| {count:,} | {least:.2f} | {least / count * 1e6:.0f} |")
     print("\n| NVFP4 GEMM, 128x256x128 | Import, s | Source to cubin, s |\n" + "|---" * 3 + "|")
     for name in _COLD:
         loading, compiling = map(min, zip(*(cold(name) for _ in range(REPEATS)), strict=True))

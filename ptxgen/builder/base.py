@@ -1,6 +1,6 @@
 """What every part of the builder stands on: the target, variables, special registers and comments."""
 
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from ptxgen.builder.emitter import Emitter
 from ptxgen.builder.pointers import Ptr, PtrVar
@@ -11,6 +11,9 @@ from ptxgen.isa.special import SPECIAL_REGISTERS
 from ptxgen.isa.table import lookup
 from ptxgen.isa.targets import Target
 from ptxgen.isa.types import u32
+
+if TYPE_CHECKING:
+    from ptxgen.builder.values import Vars, Vars2, Vars4
 
 
 def _special(emitter: Emitter, name: str) -> Reg[Any]:
@@ -98,17 +101,15 @@ class Base:
     @overload
     def vars(
         self, type_: type[T], count: Literal[2], initial: Reg[T] | float, *, name: str | None = None
-    ) -> tuple[Var[T], Var[T]]: ...
+    ) -> "Vars2[T]": ...
     @overload
     def vars(
         self, type_: type[T], count: Literal[4], initial: Reg[T] | float, *, name: str | None = None
-    ) -> tuple[Var[T], Var[T], Var[T], Var[T]]: ...
+    ) -> "Vars4[T]": ...
     @overload
-    def vars(
-        self, type_: type[T], count: int, initial: Reg[T] | float, *, name: str | None = None
-    ) -> tuple[Var[T], ...]: ...
-    def vars(self, type_: type[T], count: int, initial: Any = None, *, name: str | None = None) -> tuple[Var[T], ...]:
-        """`count` variables, such as the accumulators of an MMA."""
+    def vars(self, type_: type[T], count: int, initial: Reg[T] | float, *, name: str | None = None) -> "Vars[T]": ...
+    def vars(self, type_: type[T], count: int, initial: Any = None, *, name: str | None = None) -> Any:
+        """Return a tuple of `count` variables, such as an MMA's accumulators. `d[0] += x` updates one of them."""
         if not isinstance(count, int) or count < 1:
             raise BuildError(f"The count of variables is a constant of 1 or more, not {count!r}.")
         return Registers(self.var(type_, initial, name=name) for _ in range(count))

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 from ptxgen.builder.constants import constant
 from ptxgen.builder.emitter import Emitter, Guard, Region
@@ -363,13 +363,32 @@ class RegisterIndexError(BuildError, IndexError):
 
 
 class Registers(tuple[Any, ...]):
-    """A tuple that explains an index past its end."""
+    """A tuple of registers that explains an index past its end, and allows `d[0] += x` where `d[0]` is a variable."""
 
     __slots__ = ()
 
     def __getitem__(self, index: Any) -> Any:
         try:
-            return super().__getitem__(index)
+            found = super().__getitem__(index)
         except IndexError:
             size = len(self)
             raise RegisterIndexError(f"These are {size} registers: index them 0 to {size - 1}, not {index}.") from None
+        return Registers(found) if isinstance(index, slice) else found
+
+    def __setitem__(self, index: int, value: object) -> None:
+        """Python ends `d[0] += x` by storing the variable, which is already updated, back in its place."""
+        if value is not self[index]:
+            way_out = "assign with d[i].set(x) or d[i] += x" if isinstance(self[0], Var) else "copy them with list(d)"
+            raise BuildError(f"An item of these registers cannot be replaced; {way_out}.")
+
+
+if TYPE_CHECKING:  # What `k.vars` returns: tuples whose length is known, and whose items take `+=`.
+
+    class Vars(tuple[Var[T], ...]):
+        def __setitem__(self, index: int, value: Var[T]) -> None: ...
+
+    class Vars2(tuple[Var[T], Var[T]]):
+        def __setitem__(self, index: int, value: Var[T]) -> None: ...
+
+    class Vars4(tuple[Var[T], Var[T], Var[T], Var[T]]):
+        def __setitem__(self, index: int, value: Var[T]) -> None: ...

@@ -47,6 +47,18 @@ def variable_replaced_by_a_value(k, p, x, n):
         k.st(p, total)
 
 
+def deep_in_a_long_list(k, p, x, n):
+    sums = [x + i for i in range(300)]
+    with k.loop():
+        sums[150] = sums[150] + x
+
+
+def nested_lists(k, p, x, n):
+    sums = {"rows": [[x + 1], [x + 2]]}
+    with k.loop():
+        sums["rows"][1] = [sums["rows"][1][0] + x]
+
+
 def under_a_condition(k, p, x, n):
     with k.for_(n) as i, k.if_(i > 2):
         x = x * 2
@@ -61,6 +73,8 @@ def under_a_condition(k, p, x, n):
         (attribute, r"state\.total"),
         (variable_replaced_by_a_value, "total"),
         (under_a_condition, "x"),
+        (deep_in_a_long_list, r"sums\[150\]"),
+        (nested_lists, r"sums\['rows'\]\[1\]\[0\]"),
     ],
 )
 def test_a_value_that_cannot_carry_round_the_loop_is_refused(body, name):
@@ -90,7 +104,7 @@ def two_loops_with_one_index(k, p, x, n):
 
 
 def variables(k, p, x, n):
-    sums, cursor = list(k.vars(f32, 2, 0.0)), k.var(p)
+    sums, cursor = k.vars(f32, 2, 0.0), k.var(p)
     with k.for_(n):
         sums[0] += k.ld(cursor)
         cursor += 1
@@ -100,3 +114,15 @@ def variables(k, p, x, n):
 @pytest.mark.parametrize("body", [temporary_reused, alias_then_replaced, two_loops_with_one_index, variables])
 def test_a_name_may_be_reused(body):
     assert "st.global" in build(body).ptx
+
+
+def test_one_of_several_variables_is_updated_but_never_replaced():
+    def update(k, p, x, n):
+        k.vars(f32, 4, 0.0)[2:][1] *= x
+
+    def replace(k, p, x, n):
+        k.vars(f32, 4, 0.0)[0] = x
+
+    assert "mul.rn.f32 %f5, %f4, %f0;\n    mov.f32 %f4, %f5;" in build(update).ptx
+    with pytest.raises(BuildError, match=r"assign with d\[i\].set"):
+        build(replace)

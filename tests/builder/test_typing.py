@@ -29,6 +29,7 @@ RIGHT = [
     "a0, a1, a2, a3 = k.ldmatrix(p, 4)",
     "d0, d1, d2, d3 = k.mma('m16n8k16', (w, w, w, w), (w, w), (x, x, x, x), types=('f16', 'f16'))",
     "k.mma('m16n8k16', k.ldmatrix(p, 4), k.ldmatrix(p, 2), k.vars(f32, 4, 0.0), types=('bf16', 'bf16'))",
+    "d = k.vars(f32, 4, 0.0); d[0] += x; assert_type(d[0], Var[f32])",
     "k.st(p, (x, x, x, x), when=i < 4)",
     "k.cp_async(p, p, 8, cache='ca')",
 ]
