@@ -14,7 +14,7 @@ from ptxgen.formats.schemes import SCHEMES, Scheme, get_scheme
 from ptxgen.kernels.cast.plan import absmax_launch, dequantize_launch, needs_maxima, quantize_launch, scale_matrix
 from ptxgen.kernels.cast.recipes import least_tensor_scale
 from ptxgen.kernels.cast.source import Source
-from ptxgen.ops import tracing
+from ptxgen.ops import stacks, tracing
 from ptxgen.ops.buffers import has_padding
 from ptxgen.ops.call import Call, Given, named_buffers
 from ptxgen.ops.tensor import QuantizedTensor, require_quantized
@@ -100,7 +100,7 @@ def _readable(call: Call, x: Given) -> tuple[str, dict[str, Any]]:
     """An input's kind and its arguments. A scheme that the cast kernels cannot read is restored to f32 first."""
     if x.scheme:
         scheme = x.value.scheme
-        if not Source.can_be(scheme) or (scheme.granularity[1] or 2) % 2 or x.shape[-1] % 2:
+        if not Source.can_be(scheme) or (scheme.granularity[1] or 2) % 2 or x.shape[-1] % 2 or x.value._scale_stride:
             return "f32", {"x": restore(call, x.value, "f32")}
     return x.kind, named_buffers({"x": x})
 
@@ -170,8 +170,14 @@ def run_dequantize(q: QuantizedTensor, out_dtype: Any, out: Any, device: Device 
 
 def restore(call: Call, q: QuantizedTensor, dtype: str, out: Any = None) -> Any:
     """A buffer with the values that `q` stands for."""
-    launch, values = dequantize_launch(q.scheme, dtype, q.shape), call.output(q.shape, dtype, out)
-    call.run(launch, out=values, **dict(zip(_BUFFERS, q._buffers, strict=False)))
+    values = call.output(q.shape, dtype, out)
+    if q._scale_stride:  # The kernel reads one tensor scale, so each matrix takes a launch.
+        plain = q.with_layout("plain")
+        for position in range(q.shape[0]):
+            stacks.store(values, position, restore(call, plain[position], dtype))
+    else:
+        launch = dequantize_launch(q.scheme, dtype, q.shape)
+        call.run(launch, out=values, **dict(zip(_BUFFERS, q._buffers, strict=False)))
     return values
 
 

@@ -1,6 +1,7 @@
 """A quantised tensor."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ from ptxgen.formats.dtypes import as_dtype, dtype_title, float_name, from_ml_dty
 from ptxgen.formats.names import FloatName
 from ptxgen.formats.schemes import Scheme, get_scheme
 from ptxgen.kernels.cast.plan import relayout_launch
+from ptxgen.ops import stacks
 from ptxgen.ops.buffers import buffers_of, has_padding, value_shape
 from ptxgen.ops.homes import IN_TORCH, OnDevice, OnHost, describe, locate
 from ptxgen.ops.launching import run
-from ptxgen.runtime.array import Array
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.select import get_device
 
@@ -51,6 +52,7 @@ class QuantizedTensor:
         """From arrays quantised elsewhere. `scales` are as the scheme stores them; integers stand for bits.
 
         With zero points, that is `[..., rows, 2 * groups]`: each group's scale, and then its zero point.
+        For a stack of matrices, `global_scale` is one number, or an array with the stack's leading axes.
         """
         scheme, (data, device, home) = get_scheme(scheme), locate(data, device)
         if scheme.two_level != (global_scale is not None):
@@ -61,6 +63,8 @@ class QuantizedTensor:
         parts = {"data": data, "scales": scales, "global_scale": outer}
         for (name, part), (sizes, wanted) in zip(parts.items(), buffers_of(scheme, shape), strict=False):
             given_sizes, given = describe(part := locate(part, device)[0])
+            if name == "global_scale" and math.prod(given_sizes) != 1:
+                sizes = shape[:-2]
             same_type = given == as_dtype(wanted) or (
                 given.kind in "iuV" and not from_ml_dtypes(given) and wanted != "float32"
             )
@@ -72,6 +76,24 @@ class QuantizedTensor:
                 )
             buffers.append(home.adopt(device, part, sizes, as_dtype(wanted)))
         return cls(scheme.text, shape, float_name(dtype, "dtype"), tuple(buffers), home, device)
+
+    @staticmethod
+    def stack(tensors: "Iterable[QuantizedTensor]") -> "QuantizedTensor":
+        """Join tensors of one shape and scheme along a new first axis, as a mixture's experts are. No value changes.
+
+        Each matrix keeps its own tensor scale. Where that is its only scale, as in "fp8", the result has it once for
+        each row. Interleaved scales become plain ones unless a matrix has a multiple of 128 rows.
+        """
+        listed = list(tensors) if isinstance(tensors, Iterable) else []
+        if not listed:
+            raise InputError("stack takes a list of one or more quantised tensors.")
+        for position, tensor in enumerate(listed):
+            require_quantized(tensor, f"tensors[{position}]")
+        return stacks.stack(listed)
+
+    def __getitem__(self, key: int | slice | tuple[int | slice, ...]) -> "QuantizedTensor":
+        """Take matrices or rows, by numbers and slices along any axis but the last. It may share this one's memory."""
+        return stacks.index(self, key)
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.scheme}, {self.shape}, from {self.dtype}, on {self.device.name})"
@@ -112,11 +134,16 @@ class QuantizedTensor:
 
     @property
     def global_scale(self) -> Any:
-        """float32, with no dimensions; None unless the scheme has two levels."""
-        if len(self._buffers) < 3:
-            return None
-        first = self._buffers[2]
-        return self._home.give(first.view(first.dtype, ()) if isinstance(first, Array) else first.reshape(-1)[0])
+        """The float32 tensor scale: one, or one for each matrix of a stack. None unless the scheme has two levels."""
+        return self._home.give(stacks.tensor_scales(self)) if len(self._buffers) == 3 else None
+
+    @property
+    def _scale_stride(self) -> int:
+        """How many f32 lie from one matrix's tensor scale to the next one's: 0 where all matrices share one."""
+        if len(self._buffers) < 3 or not self._buffers[2].shape:
+            return 0
+        own = buffers_of(self.scheme, self.shape)[2][0]
+        return math.prod(own) if len(self._buffers[2].shape) > len(own) else 0
 
     def with_layout(self, layout: str, *, packed_scales: bool = False) -> "QuantizedTensor":
         """The same data, with its scales moved to another layout."""
