@@ -32,6 +32,8 @@ class Bounds(TypedDict, total=False):
     min_blocks: int | Callable[..., int] | None
     """How many blocks should fit on an SM, which limits the registers."""
     max_registers: int | Callable[..., int] | None
+    dependent: bool | Callable[..., bool] | None
+    """Whether, from sm_90, the kernel may start before the one ahead has ended. It must run `griddepcontrol.wait`."""
 
 
 def _setting(value: object, params: Mapping[str, ParamValue]) -> Any:
@@ -50,6 +52,7 @@ def declared_grid(bounds: Bounds, params: Mapping[str, ParamValue], arguments: I
 def directives(bounds: Bounds, params: Mapping[str, ParamValue], unit: Unit) -> dict[str, Any]:
     given = {name: _setting(value, params) for name, value in bounds.items() if name != "grid"}
     given = {name: value for name, value in given.items() if value is not None}
+    unit.dependent = bool(given.get("dependent")) and unit.has(HOPPER)
     found: dict[str, tuple[int, ...]] = {}
     if "block" in given:
         found["reqntid"] = _dims("block", given["block"], unit.target.max_block, unit.target.max_threads, "threads")

@@ -24,13 +24,21 @@ def prefetch(k: Builder, weights: Ptr[Any], size: Reg[u32] | int, *, when: Reg[p
         k.cp_async_bulk_prefetch(weights, size, when=when)
 
 
-def wait_for_inputs(k: Builder) -> None:
+def wait_for_inputs(k: Builder, *, release: bool = True) -> None:
     """Wait until the kernel ahead has ended, let the next one start, and mark this kernel for dependent launch.
 
     Every thread runs it once, before its first access to global memory and before any early return. The next kernel
-    is let go after the wait, so that no more than two run at once. Before sm_90 it emits nothing.
+    is let go after the wait, so that no more than two run at once; without `release`, that is left to `release_next`.
+    Before sm_90 it emits nothing.
     """
     if can_overlap(k):
         k.griddepcontrol("wait")
-        k.griddepcontrol("launch_dependents")
         k._emitter.unit.dependent = True
+    if release:
+        release_next(k)
+
+
+def release_next(k: Builder, *, when: Reg[pred] | None = None) -> None:
+    """Let the next kernel start, once every block has run this or has ended."""
+    if can_overlap(k):
+        k.griddepcontrol("launch_dependents", when=when)

@@ -74,12 +74,12 @@ class Function:
         block: Dims | None = None,
         shared: int | None = None,
         cluster: Dims | None = None,
-        dependent: bool = False,
+        dependent: bool | None = None,
         stream: object = None,
     ) -> None:
-        """Run it. `grid`, `block`, the dynamic `shared` bytes and `cluster` default to what the kernel declares.
+        """Run it. `grid`, `block`, the `shared` bytes, `cluster` and `dependent` default to what the kernel declares.
 
-        With `dependent` it may start once the kernel before it has run `griddepcontrol.launch_dependents`.
+        A `dependent` kernel may start once the kernel before it has run `griddepcontrol.launch_dependents`.
         """
         self._checked(
             *arguments, grid=grid, stream=stream, block=block, shared=shared, cluster=cluster, dependent=dependent
@@ -110,7 +110,7 @@ class Function:
         block: Dims | None = None,
         shared: int | None = None,
         cluster: Dims | None = None,
-        dependent: bool = False,
+        dependent: bool | None = None,
     ) -> Callable[..., None]:
         """Check a launch once. The result makes it, on the stream that it is given or else as `launch` would."""
         grid = self.grid(*arguments) if grid is None else grid
@@ -142,12 +142,12 @@ class Function:
         return prepared
 
     def _look_up(
-        self, grid: Any, block: Any = None, shared: Any = None, cluster: Any = None, dependent: bool = False
+        self, grid: Any, block: Any = None, shared: Any = None, cluster: Any = None, dependent: bool | None = None
     ) -> object:
         return self._configs[grid, block, shared, cluster, dependent, type(grid), type(block)]
 
     def _configure(
-        self, grid: Any, block: Any = None, shared: Any = None, cluster: Any = None, dependent: bool = False
+        self, grid: Any, block: Any = None, shared: Any = None, cluster: Any = None, dependent: bool | None = None
     ) -> object:
         """None for an empty grid."""
         with suppress(KeyError, TypeError):
@@ -160,7 +160,7 @@ class Function:
         config = kernel.configure(shape)
         with suppress(TypeError):  # A list is no key.
             self._configs[grid, block, shared, cluster, dependent, type(grid), type(block)] = config
-        if type(grid) is int and block is shared is cluster is None and not dependent:
+        if type(grid) is int and block is shared is cluster is dependent is None:
             self._configs[grid] = config
         return config
 

@@ -59,10 +59,14 @@ class Signature:
         named = {argument.name: value for argument, value in zip(self.arguments, values, strict=True)}
         return as_dim3("grid", self.manifest.grid.evaluate(named), 0, self.target.max_grid)
 
-    def shape(self, grid: Dims, block: Dims | None, shared: int | None, cluster: Dims | None, dependent: bool) -> Shape:
+    def shape(
+        self, grid: Dims, block: Dims | None, shared: int | None, cluster: Dims | None, dependent: bool | None
+    ) -> Shape:
         blocks, group = as_dim3("grid", grid, 0, self.target.max_grid), self._cluster(cluster)
         if group and any(count % each for count, each in zip(blocks, group, strict=True)):
             raise InputError(f"{self.name} runs in clusters of {group}; round its grid of {blocks} up to whole ones.")
+        if dependent is None:
+            dependent = self.manifest is not None and self.manifest.dependent
         if dependent:
             HOPPER.require("A dependent launch", self.target)
         return Shape(blocks, self.block(block), self.shared(shared), group, bool(dependent))

@@ -38,7 +38,7 @@ static inline CUresult ${name}_launch_on(
     void *arguments[] = {${addresses}};
     if (!kernel->loaded.variant) return CUDA_ERROR_INVALID_HANDLE;
 ${checks}\
-    return ptxgen_start(&kernel->loaded, stream, grid, ${block}, arguments);
+    return ${start}(&kernel->loaded, stream, grid, ${block}, arguments);
 }
 ${launch}${makers}
 #endif
@@ -105,11 +105,13 @@ def c_header(name: str, programs: Sequence[Program]) -> str:
         addresses=", ".join(map(_address, arguments)) or "NULL",
         checks="".join(_checks(manifests)),
         block="kernel->loaded.variant->block" if first.block else "block",
+        start=_start(manifests),
         launch=launch or "",
         makers=(makers := "".join(_makers(name, manifests))),
     )
     targets = ", ".join(manifest.target for manifest in manifests)
     parts = ["support.h", "tensor_maps.h"] if makers else ["support.h"]
+    parts += ["dependent.h"] * any(manifest.dependent for manifest in manifests)
     support = "\n".join(files("ptxgen.shipping").joinpath(part).read_text(encoding="utf-8") for part in parts)
     return f"{MARK}\n// {name}, for {targets}. Link with -lcuda.\n\n{support}\n{kernel}"
 
@@ -148,6 +150,12 @@ def _checks(manifests: Sequence[Manifest]) -> Iterator[str]:
     for versions in zip(*(manifest.arguments for manifest in manifests), strict=True):
         if (alignment := max(argument.alignment for argument in versions)) > 1:
             yield f"    if ({_name(versions[0])} % {alignment}) return CUDA_ERROR_INVALID_VALUE;\n"
+
+
+def _start(manifests: Sequence[Manifest]) -> str:
+    """Return a C expression for the function that starts the loaded variant."""
+    tests = [f"kernel->loaded.variant->number == {n}" for n, manifest in enumerate(manifests) if manifest.dependent]
+    return f"({' || '.join(tests)} ? ptxgen_start_dependent : ptxgen_start)" if tests else "ptxgen_start"
 
 
 def _makers(name: str, manifests: Sequence[Manifest]) -> Iterator[str]:

@@ -223,6 +223,25 @@ def test_the_driver_is_told_of_clusters_and_dependence(driver, gpu):
     assert seen == [(1, False), (1, True), (2, False), (2, True), (1, False)]
 
 
+@kernel(block=1, grid=1, dependent=True)
+def waits(k, out: Ptr[u32]):
+    k.griddepcontrol("wait")
+    k.st(out, 1)
+
+
+def test_a_kernel_that_declares_its_wait_is_launched_as_dependent_in_every_way(driver, gpu):
+    function, out = load(gpu, waits), gpu.empty(1, "u32")
+    for _ in range(3):  # Later launches take the quick path.
+        function.launch(out, grid=1)
+    function.prepare(out)()
+    with gpu.capture() as graph:
+        function.launch(out)
+    graph.launch()
+    function.launch(out, grid=1, dependent=False)
+    gpu.synchronize()
+    assert [launch.dependent for launch in driver.launches] == [True] * 5 + [False]
+
+
 @pytest.mark.parametrize("option", [{"cluster": 2}, {"dependent": True}], ids=str)
 def test_those_need_hopper(option):
     sim = Simulator("sm_89")

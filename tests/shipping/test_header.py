@@ -147,3 +147,19 @@ def test_targets_whose_arguments_differ_get_a_header_each():
     files = folder_of("k", programs, cubin=False, header=True)
     assert sorted(str(path) for path in files if path.suffix == ".h") == ["k_sm_80.h", "k_sm_90a.h"]
     assert b"// k_sm_80, for sm_86, sm_80." in files[Path("k_sm_80.h")]
+
+
+@kernel(block=1, grid=1, dependent=True)
+def overlapping(k, out: Ptr[u32]):
+    if k.has("griddepcontrol.wait"):
+        k.griddepcontrol("wait")
+    k.st(out, k.ld(out) + 1)
+
+
+@pytest.mark.parametrize(("sm", "dependent"), [(120, True), (89, False)])
+def test_the_header_makes_a_dependent_launch_of_the_variants_that_wait(driver, gpu, sm, dependent):
+    programs = [overlapping.build("sm_80"), overlapping.build("sm_90")]
+    library = host(driver, gpu, programs, "int run(CUdeviceptr out) { return (int)k_launch(&it, NULL, out); }")
+    driver.state.sm[0], out = sm, gpu.zeros(1, "u32")
+    assert (library.load(), library.run(ctypes.c_uint64(out.address)), out.numpy()[0]) == (0, 0, 1)
+    assert [launch.dependent for launch in driver.launches] == [dependent]
