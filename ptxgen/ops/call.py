@@ -58,6 +58,11 @@ class Given(NamedTuple):
         return self.floats
 
     @property
+    def is_on_host(self) -> bool:
+        """Whether an array's values can be read without waiting for a device."""
+        return self.home is IN_NUMPY or (self.home.is_torch and self.value.is_cpu)
+
+    @property
     def parts(self) -> tuple[Any, ...]:
         """The arrays that it is stored in."""
         return self.value._buffers if self.scheme else (self.value,)
@@ -235,8 +240,7 @@ class Call:
         """A buffer of unsigned integers of the same width. Those on the host are checked; kernels bound the others."""
         if given.dtype.kind not in "iu" or given.dtype.itemsize < 4:
             raise InputError(f"{given.name} must be integers of 32 or 64 bits, not {given.dtype}.")
-        is_on_host = given.home is IN_NUMPY or (given.home.is_torch and given.value.is_cpu)
-        if is_on_host and 0 not in given.shape:
+        if given.is_on_host and 0 not in given.shape:
             values = np.asarray(given.value)
             for extreme in values.min(), values.max():
                 require_size(f"Each of {given.name}", int(extreme), most, 0)

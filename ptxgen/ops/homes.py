@@ -33,7 +33,15 @@ class OnDevice:
 
     def empty(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """A buffer that is first used on the current stream."""
-        return Array(device, shape, dtype, math.prod(shape) * dtype.itemsize, device._local.thread.stream or 0)
+        stream = device._local.thread.stream or 0
+        array = Array(device, shape, dtype, math.prod(shape) * dtype.itemsize, stream)
+        if stream:
+            device._pool.keep_for_capture(array._memory, stream)
+        return array
+
+    def stream(self, device: Device) -> int:
+        """The stream that work on these buffers goes to."""
+        return device._local.thread.stream or 0
 
     def settle(self, device: Device) -> None:
         """A result has been made that stays on the device."""
@@ -80,6 +88,11 @@ class InTorch(OnDevice):
 
     def empty(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return sys.modules["torch"].empty(shape, dtype=_torch_dtype(dtype), device=_torch_device(device))
+
+    def stream(self, device: Device) -> int:
+        if device._local.thread.stream is None and (place := device._backend.place) != HOST:
+            return foreign.torch_stream(place)()
+        return super().stream(device)
 
     def adopt(self, device: Device, x: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         x = x if foreign.is_torch(x) else to_torch(device.array(x).numpy())

@@ -9,11 +9,12 @@ from typing import Any, Self
 import numpy as np
 
 from ptxgen.builder.kernel import Kernel
-from ptxgen.driver.declarations import Constant
+from ptxgen.driver.declarations import PER_THREAD_STREAM, Constant
 from ptxgen.errors import TargetError
 from ptxgen.ir.program import ParamValue
 from ptxgen.isa.chips import Chip, nearest_chip
 from ptxgen.kernels.launch import Boxes, Launch
+from ptxgen.ops.building import cached_build
 from ptxgen.ops.homes import ON_DEVICE, OnDevice
 from ptxgen.runtime import foreign, tensor_map
 from ptxgen.runtime.array import Array
@@ -24,6 +25,9 @@ from ptxgen.runtime.function import Function
 _F32, _U32 = np.dtype(np.float32), np.dtype(np.uint32)
 _KEPT_MAPS = 1024
 _L2_PROMOTION = 128
+_KEPT_WORKSPACES = 16
+_MOST_SHARED_BYTES = 64 << 20
+_SHARING = threading.Lock()
 
 
 @lru_cache(maxsize=64)
@@ -48,7 +52,7 @@ def for_device(device: Device, name: str) -> Iterator[None]:
 def loaded(device: Device, kernel: Kernel, **params: ParamValue) -> Function:
     """A kernel, built and loaded once for each device."""
     with for_device(device, kernel.name):
-        program = kernel.build(device.target, **params)
+        program = cached_build(kernel, device.target, params)
     return device.load(program)
 
 
@@ -63,7 +67,7 @@ class Workspace:
     """Memory for kernels whose blocks leave partial results for the last of them to join.
 
     It serves any number of launches that follow each other, since each leaves its counters at zero. Within
-    `with workspace:` this thread's launches share it; elsewhere each launch has one of its own.
+    `with workspace:` this thread's launches share it; elsewhere `workspace_for` chooses one.
     """
 
     def __init__(self, device: Device, home: OnDevice = ON_DEVICE) -> None:
@@ -86,6 +90,25 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         _LOCAL.workspace = self._outer
+
+
+def workspace_for(device: Device, launch: Launch, home: OnDevice) -> dict[str, Any]:
+    """The workspace arguments of a launch. On a GPU, the launches of one stream share them, and so need no clearing.
+
+    A captured launch gets its own from the caller's allocator, because its graph may be replayed on any stream. The
+    shared one is never torch's: `torch.compile` refuses a tensor that outlives the warm-up of its CUDA graph.
+    """
+    sizes, stream, shared = (launch.partials, launch.counters), home.stream(device), device._pool.workspaces
+    if _LOCAL.workspace:
+        return _LOCAL.workspace.holding(*sizes)
+    is_shareable = isinstance(device, Gpu) and stream != PER_THREAD_STREAM and 4 * sum(sizes) <= _MOST_SHARED_BYTES
+    if not is_shareable or device._backend.is_capturing(stream):
+        return Workspace(device, home).holding(*sizes)
+    with _SHARING, device.stream(stream):
+        if stream not in shared and len(shared) >= _KEPT_WORKSPACES:
+            shared.clear()
+        workspace: Workspace = shared.setdefault(stream, Workspace(device))
+        return workspace.holding(*(1 << size.bit_length() for size in sizes))
 
 
 class Runner:
@@ -111,7 +134,7 @@ class Runner:
         launch = self.launch
         named = {**launch.arguments, **given}
         if launch.partials or launch.counters:
-            named |= (_LOCAL.workspace or Workspace(self.device, home)).holding(launch.partials, launch.counters)
+            named |= workspace_for(self.device, launch, home)
         for name, boxes in launch.maps.items():
             named[name] = self._map(name, boxes, named[boxes.source])
         return [named[name] for name in self.names]
@@ -126,7 +149,7 @@ class Runner:
         if address and isinstance(device, Gpu):
             if len(self._maps) >= _KEPT_MAPS:
                 self._maps.clear()
-            self._maps[name, address] = tensor_map.EncodedMap(device, bytes(made), None)
+            self._maps[name, address] = made._detached()
         return made
 
 

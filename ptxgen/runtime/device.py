@@ -183,6 +183,7 @@ class Device:
     def trim(self) -> None:
         """Wait for all work, and give the driver back the memory that was kept for reuse."""
         self.synchronize()
+        self._pool.workspaces.clear()
         self._pool.trim()
 
     @property

@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import suppress
+from typing import Any
 
 from ptxgen.driver.context import SPARE_BYTES, Handle
 from ptxgen.driver.declarations import PER_THREAD_STREAM
@@ -39,6 +40,9 @@ class Pool:
 
     def __init__(self, backend: Backend) -> None:
         self.busy: set[int] = set()
+        self.workspaces: dict[int, Any] = {}
+        """By stream, the scratch memory that operations on that stream share."""
+        self._in_foreign_graphs: list[Block] = []
         self._backend = backend
         self._reuses = backend.place != HOST  # On the simulator a stale address must hit nothing.
         self._spares: dict[int, list[Handle]] = {}
@@ -59,6 +63,11 @@ class Pool:
                 return Block(self, memory, size)
             spares.append(memory)
         return Block(self, self._allocate(size), size)
+
+    def keep_for_capture(self, block: Block, stream: int) -> None:
+        """Never reuse `block` if another library is capturing `stream`, since nothing tells when its graph dies."""
+        if not self._backend.kept_by_captures and self._backend.is_capturing(stream):
+            self._in_foreign_graphs.append(block)
 
     def _allocate(self, size: int) -> Handle:
         try:
@@ -89,6 +98,7 @@ class Pool:
         """A stream is about to be destroyed. Its number may be given out again while its work is still running."""
         if stream in self.busy:
             self.busy.add(ELSEWHERE)
+        self.workspaces.pop(stream, None)
 
     def trim(self) -> None:
         self._spares, self._spare_bytes, self._spare_count = {}, 0, 0

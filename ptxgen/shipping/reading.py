@@ -76,25 +76,30 @@ def read_manifest(path: Path) -> Shipped:
             raise InputError(f"This is not a manifest; {_AGAIN}.")
         if (version := field(fields, "format", int)) != MANIFEST_FORMAT:
             raise InputError(f"Its format is {version}, and this ptxgen reads {MANIFEST_FORMAT}; update, or {_AGAIN}.")
-        arguments = tuple(map(_argument, field(fields, "arguments", list)))
-        block, cluster, grid = (field(fields, key, list, None) for key in ("block", "cluster", "grid"))
-        manifest = Manifest(
-            entry=field(fields, "entry", str),
-            target=target_named(field(fields, "target", str)).name,
-            ptx_version=str(parse_version(field(fields, "ptx_version", str))),
-            params={name: _param(value) for name, value in field(fields, "params", dict).items()},
-            arguments=arguments,
-            block=None if block is None else as_dim3("block", block, 1, Target.max_block),
-            dynamic_shared=_count(fields, "dynamic_shared", 0),
-            cluster=None if cluster is None else as_dim3("cluster", cluster, 1, (MAX_CLUSTER,) * 3),
-            fallbacks=tuple(field(fields, "fallbacks", list)),
-            grid=None if grid is None else Grid.parse(grid, [a.name for a in arguments if a.is_integer]),
-            dependent=field(fields, "dependent", bool, False),
-        )
+        manifest = manifest_of(fields)
         cubin = field(fields, "cubin", dict, None)
         is_intact = field(fields, MANIFEST_DIGEST, str, None) in (None, manifest_digest(fields))
         bound_to = field(fields, PTX_DIGEST, str, None)
         return Shipped(path, manifest, None if cubin is None else _cubin(cubin), bound_to, is_intact)
+
+
+def manifest_of(fields: dict[str, Any]) -> Manifest:
+    """Return the manifest that a JSON object of the current format describes."""
+    arguments = tuple(map(_argument, field(fields, "arguments", list)))
+    block, cluster, grid = (field(fields, key, list, None) for key in ("block", "cluster", "grid"))
+    return Manifest(
+        entry=field(fields, "entry", str),
+        target=target_named(field(fields, "target", str)).name,
+        ptx_version=str(parse_version(field(fields, "ptx_version", str))),
+        params={name: _param(value) for name, value in field(fields, "params", dict).items()},
+        arguments=arguments,
+        block=None if block is None else as_dim3("block", block, 1, Target.max_block),
+        dynamic_shared=_count(fields, "dynamic_shared", 0),
+        cluster=None if cluster is None else as_dim3("cluster", cluster, 1, (MAX_CLUSTER,) * 3),
+        fallbacks=tuple(field(fields, "fallbacks", list)),
+        grid=None if grid is None else Grid.parse(grid, [a.name for a in arguments if a.is_integer]),
+        dependent=field(fields, "dependent", bool, False),
+    )
 
 
 def _param(value: Any) -> ParamValue:

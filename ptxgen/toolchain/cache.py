@@ -1,4 +1,4 @@
-"""The cache of cubins on disk. It never fails: what cannot be read is made again, and what cannot be written is not."""
+"""The cache on disk. It never fails: what cannot be read is made again, and what cannot be written is left out."""
 
 import hashlib
 import os
@@ -28,26 +28,40 @@ def cache_folder() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("ptxgen")
 
 
+class Entry:
+    """A file in one folder of the cache, named by a digest of `key`. It holds a checksum, and then its body."""
+
+    def __init__(self, folder: str, *key: str) -> None:
+        self._key = hashlib.sha256("\0".join([_FORMAT, *key]).encode(errors="surrogatepass"))
+        self._path = cache_folder() / folder / self._key.hexdigest()
+
+    def _checksum(self, body: bytes) -> bytes:
+        return hashlib.sha256(self._key.digest() + body).digest()
+
+    def read(self) -> bytes | None:
+        """Return the body, or None if the file is absent or damaged."""
+        with suppress(OSError):
+            stored = self._path.read_bytes()
+            if stored[:_DIGEST_BYTES] == self._checksum(body := stored[_DIGEST_BYTES:]):
+                with suppress(OSError):
+                    self._path.touch()
+                return body
+        return None
+
+    def write(self, body: bytes) -> None:
+        with suppress(InputError, OSError):
+            write_files({self._path: self._checksum(body) + body})
+            _prune(self._path.parent)
+
+
 def cached_assembly(assembler: Assembler, program: Program, target: Target) -> Assembly:
-    """An entry is a digest of its key and of the rest, the log, a NUL, and the cubin."""
-    key = hashlib.sha256("\0".join([_FORMAT, assembler.name, assembler.build, target.name, program.ptx]).encode())
-
-    def digest(body: bytes) -> bytes:
-        return hashlib.sha256(key.digest() + body).digest()
-
-    path = cache_folder() / "cubins" / key.hexdigest()
-    with suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:_DIGEST_BYTES] == digest(body := entry[_DIGEST_BYTES:]):
-            log, _, cubin = body.partition(b"\0")
-            with suppress(OSError):
-                path.touch()
-            return assembly_of(program, cubin, log.decode())
+    """Assemble a program, unless that has been done. An entry's body is the log, a NUL, and the cubin."""
+    entry = Entry("cubins", assembler.name, assembler.build, target.name, program.ptx)
+    if body := entry.read():
+        log, _, cubin = body.partition(b"\0")
+        return assembly_of(program, cubin, log.decode())
     assembly = assembler.assemble(program, target)
-    body = assembly.log.replace("\0", "").encode() + b"\0" + assembly.cubin
-    with suppress(InputError, OSError):
-        write_files({path: digest(body) + body})
-        _prune(path.parent)
+    entry.write(assembly.log.replace("\0", "").encode() + b"\0" + assembly.cubin)
     return assembly
 
 

@@ -19,7 +19,7 @@ WORKLOADS = llm.WORKLOADS | attention.WORKLOADS
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_declared_grid_is_the_records_for_one_sequence(name):
     kernel, chip = CATALOGUE[name], get_chip("rtx5090")
-    shape = (1, 9000) if name in ("argmax", "sample") else WORKLOADS[name].to_try
+    shape = (1, 9000) if name.startswith(("argmax", "sample")) else WORKLOADS[name].to_try
     launch = WORKLOADS[name].make(chip, kernel.defaults, *shape).launch
     assert launch.build(chip.target).manifest.grid.evaluate(launch.arguments) == [*launch.grid, 1, 1][:3]
 

@@ -7,6 +7,8 @@ from support.llm import BF16, F16, F32, full, random
 
 from ptxgen import Simulator, kernels, ops
 from ptxgen.errors import InputError
+from ptxgen.kernels.llm import launches
+from ptxgen.ops.launching import run
 
 
 @pytest.mark.parametrize(("dtype", "vocabulary"), [(F32, 1), (F16, 8195), (F32, 9004), (BF16, 151936)])
@@ -117,6 +119,9 @@ def test_the_kernel_takes_its_step_from_the_position_and_advances_it(device):
         ({"temperature": float("nan")}, "The temperature must be a number from 0"),
         ({"top_k": 1.5}, "top_k must be a whole number"),
         ({"top_p": 1.1}, "top_p must be a number from 0 to 1"),
+        ({"logits": LOGITS.repeat(2, 1), "top_p": [0.5, 2]}, "top_p must be a number from 0 to 1"),
+        ({"logits": LOGITS.repeat(2, 1), "top_k": [0.5, 2]}, "top_k must be a whole number"),
+        ({"temperature": [1, 2]}, "temperature must be one number, or an array of"),
         ({"step": [1, 2]}, "step must be one number"),
         ({"logits": LOGITS[:0]}, "The vocabulary must be a whole number from 1"),
         ({"logits": LOGITS.double()}, "logits must be bfloat16, float16 or float32"),
@@ -125,3 +130,42 @@ def test_the_kernel_takes_its_step_from_the_position_and_advances_it(device):
 def test_bad_input_is_named(options, message):
     with pytest.raises(InputError, match=message):
         ops.sample(**{"logits": LOGITS, "seed": 0} | options)
+
+
+SETTINGS = {"seed": [3, 2**40, 3], "temperature": [0.7, 0.0, 9.0], "top_k": [40, 0, 0], "top_p": [0.9, 1.0, 0.5]}
+
+
+@pytest.mark.parametrize("target", ["sm_90a", full("sm_80")])
+def test_each_row_has_its_own_settings_and_draws_alike_alone_or_in_a_batch(target, runners):
+    device, logits = Simulator(target, sanitize="strict"), random(0, 3, 8200, dtype=BF16, spread=2)
+    tokens = ops.sample(logits, **SETTINGS, step=[4, 5, 6], device=device).tolist()
+    assert [(runner.launch.kernel.name, runner.launch.grid) for runner in runners] == [
+        ("argmax_split", (3, 9)),
+        ("sample_rows", (3, 9)),
+    ]
+    for row, token in enumerate(tokens):
+        own = {name: values[row] for name, values in SETTINGS.items()}
+        whole = launches.sample_rows(1, 8200, "bf16")
+        given = {"tokens": (alone := device.empty(1, "u32")), "logits": logits[row], "positions": np.uint32([4 + row])}
+        run(device, whole, given | own)
+        assert alone.numpy()[0] == token
+    assert tokens[1] == logits[1].argmax()
+
+
+def test_settings_for_each_row_compile_and_may_lie_on_the_device(sim):
+    logits, arrays = random(0, 3, 40, dtype=F32), {name: torch.tensor(values) for name, values in SETTINGS.items()}
+    arrays["top_k"] = arrays["top_k"].int()
+    expected = ops.sample(logits, **SETTINGS).tolist()
+    assert (
+        torch.compile(lambda x: ops.sample(x, **arrays), fullgraph=True, backend="aot_eager")(logits).tolist()
+        == expected
+    )
+    on_device = {name: sim.array(values) for name, values in arrays.items()}
+    assert ops.sample(sim.array(logits), **on_device).numpy().tolist() == expected
+    with pytest.raises(InputError, match="On the device, seed must be int64, not int32"):
+        ops.sample(sim.array(logits), seed=on_device["top_k"])
+
+
+def test_equal_logits_are_drawn_in_the_order_of_their_indices(device):
+    tokens = ops.sample(torch.zeros(2, 8200), seed=11, step=4, top_k=[0, 100], top_p=[1, 0.5], device=device)
+    assert tokens.tolist() == [int(8200 * uniform(11, 0, 4)), int(50 * uniform(11, 1, 4))]

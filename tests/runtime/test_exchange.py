@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from support.posing import Posing
 from support.samples import ByDlpack, ByInterface, load
 
 from ptxgen import Ptr, b8, kernel, ops
@@ -145,24 +146,6 @@ def test_an_operation_reads_another_librarys_array_in_place_on_its_stream(driver
     gpu.copy(host := gpu.pinned((1, 32), "f32"), restored)
     gpu.stream(0).synchronize()
     np.testing.assert_allclose(host, 6, rtol=1e-6)
-
-
-class Posing(torch.Tensor):
-    """A CPU build of torch has no CUDA tensors, so this answers as one would."""
-
-    is_cuda, is_cpu, __torch_function__ = True, False, torch._C._disabled_torch_function_impl
-
-    @classmethod
-    def of(cls, array, tensor):
-        posing = tensor.as_subclass(cls)
-        posing.array = array
-        return posing
-
-    def get_device(self):
-        return 0
-
-    def data_ptr(self):
-        return self.array.address + 4 * self.storage_offset()
 
 
 def test_tensors_are_launched_on_torchs_current_stream_and_checked_every_time(gpu, monkeypatch):

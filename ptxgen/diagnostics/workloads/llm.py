@@ -1,9 +1,11 @@
 """The workloads of the row kernels and of sampling. Their references are in f64."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
+from attrs import evolve
 from numpy.typing import NDArray
 
 from ptxgen.diagnostics.workloads.base import Job, Peer, Workload, outputs_of, random_values
@@ -110,8 +112,9 @@ def _choice(params: Params, rows: int, vocabulary: int) -> dict[str, Any]:
     return {"tokens": np.zeros(rows, np.uint32), "logits": logits, "positions": np.zeros(rows, np.uint32)}
 
 
-def _argmax(_: Chip, params: Params, rows: int, vocabulary: int) -> Job:
-    launch = launches.argmax(rows, vocabulary, params["dtype"], int(params["advance"]))
+def _argmax(chip: Chip, params: Params, rows: int, vocabulary: int, *, split: bool = False) -> Job:
+    shape = rows, vocabulary, params["dtype"], int(params["advance"])
+    launch = launches.argmax_split(*shape, chip.sms) if split else launches.argmax(*shape)
     given = _choice(params, rows, vocabulary)
 
     def peer(torch: Any, logits: Any, **_: Any) -> Peer:
@@ -127,7 +130,16 @@ def _sample(_: Chip, params: Params, rows: int, vocabulary: int) -> Job:
     return job_of(launch, given, lambda: {"tokens": given["logits"].argmax(-1)}, tolerance=0)
 
 
+def _sample_rows(chip: Chip, params: Params, rows: int, vocabulary: int) -> Job:
+    job = _sample(chip, params, rows, vocabulary)
+    launch = launches.sample_rows(rows, vocabulary, params["dtype"], int(params["advance"]), chip.sms * params["split"])
+    likeliest = {"tokens": job.reference()["tokens"]} if launch.params["split"] else {}
+    return evolve(job, launch=launch, given={**job.given, **likeliest})
+
+
 WORKLOADS = {
+    "argmax_split": Workload(partial(_argmax, split=True), (2, 9000), (1, 151936)),
+    "sample_rows": Workload(_sample_rows, (2, 9000), (1, 151936)),
     "argmax": Workload(_argmax, (2, 9000), (1, 151936)),
     "elementwise": Workload(_elementwise, (5, 1001), (8192, 8192)),
     "embedding": Workload(_embedding, (5, 1096), (4096, 4096)),

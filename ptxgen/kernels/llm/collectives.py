@@ -1,7 +1,8 @@
 """Combining one value from each thread of a warp, or of a block."""
 
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.values import Reg
@@ -12,19 +13,21 @@ from ptxgen.kernels.cast.tiling import power_above
 Combine = Callable[[Reg[Any], Reg[Any]], Reg[Any]]
 
 
+def _shuffle(k: Builder, mode: Literal["bfly", "up"], value: Reg[Any], distance: int) -> Reg[Any]:
+    if value.type.bits == 64:
+        return k.pack([k.shfl(mode, word, distance) for word in k.unpack(value, u32)]).view(value.type)
+    return k.shfl(mode, value, distance)
+
+
 def across_lanes(k: Builder, value: Reg[Any], combine: Combine, lanes: int = WARP_SIZE) -> Reg[Any]:
-    """Over each run of `lanes`, a power of two. Every lane gets the result."""
+    """Combine the values of each run of `lanes`, a power of two. Every lane gets its run's result."""
     for distance in (1 << bit for bit in range(lanes.bit_length() - 1)):
-        if value.type.bits == 64:
-            other = k.pack([k.shfl("bfly", word, distance) for word in k.unpack(value, u32)]).view(value.type)
-        else:
-            other = k.shfl("bfly", value, distance)
-        value = combine(value, other)
+        value = combine(value, _shuffle(k, "bfly", value, distance))
     return value
 
 
 def across_block(k: Builder, value: Reg[Any], combine: Combine, threads: int) -> Reg[Any]:
-    """For an operation that 0 leaves alone. In a loop, a barrier must stand between two trips through it."""
+    """Combine a block's values by an operation whose identity is 0. A loop needs a barrier between two calls."""
     value, warps = across_lanes(k, value, combine), threads // WARP_SIZE
     if warps == 1:
         return value
@@ -36,17 +39,20 @@ def across_block(k: Builder, value: Reg[Any], combine: Combine, threads: int) ->
     return across_lanes(k, share, combine, lanes)
 
 
-def _running_in_warp(k: Builder, value: Reg[u32]) -> Reg[u32]:
+def _running_in_warp(k: Builder, value: Reg[Any]) -> Reg[Any]:
     for distance in (1, 2, 4, 8, 16):
-        earlier, exists = k.shfl("up", value, distance, pair=True)
-        value = value + k.selp(earlier, 0, exists)
+        value = value + k.selp(_shuffle(k, "up", value, distance), 0, k.laneid >= distance)
     return value
 
 
-def running_sum(k: Builder, value: Reg[u32]) -> tuple[Reg[u32], Reg[u32]]:
-    """In a block of 32 warps: the sum up to and with this thread's value, and that of all."""
-    within, shares, warp = _running_in_warp(k, value), k.shared(u32, WARP_SIZE), k.tid.x // WARP_SIZE
+def running_sum(k: Builder, value: Reg[Any]) -> tuple[Reg[Any], Reg[Any]]:
+    """In a block of 32 warps: the sum of the integers up to and including this thread's, and the sum of all."""
+    within, shares, warp = _running_in_warp(k, value), k.shared(value.type, WARP_SIZE), k.tid.x // WARP_SIZE
     k.st(shares + warp, within, when=k.laneid == WARP_SIZE - 1)
     k.bar_sync()
     share = k.ld(shares + k.laneid)
-    return within + k.redux("add", k.selp(share, 0, k.laneid < warp)), k.redux("add", share)
+    before, total = (
+        k.redux("add", x) if value.type is u32 else across_lanes(k, x, operator.add)
+        for x in (k.selp(share, 0, k.laneid < warp), share)
+    )
+    return within + before, total

@@ -14,6 +14,7 @@ from ptxgen.formats.names import FLOAT_NAMES, FloatName
 from ptxgen.ir.program import Argument, ParamValue
 from ptxgen.isa.targets import Target
 from ptxgen.isa.types import f32, u32
+from ptxgen.kernels.dependent import wait_for_inputs
 from ptxgen.tiles.copy import TiledCopy
 from ptxgen.tiles.tensor import GlobalTensor
 from ptxgen.tiles.words import VECTOR_BYTES
@@ -48,6 +49,7 @@ def _apply(k: Builder, function: Function, out: Ptr[Any], operands: Sequence[Any
             )
         return value.get()
 
+    wait_for_inputs(k)
     with k.if_(count - start >= SPAN):
         vector = 8 * VECTOR_BYTES // min(x.element.bits for x in [out, *arrays])
         copy = TiledCopy.row_major(f32, (1, SPAN), THREADS, vector).get_slice(k)

@@ -8,6 +8,7 @@ from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
 from ptxgen.formats.names import FloatName
 from ptxgen.isa.types import TYPES, u32
+from ptxgen.kernels.dependent import wait_for_inputs
 from ptxgen.kernels.llm.limits import MAX_GRID_SIDE, require_size
 from ptxgen.kernels.llm.rows import RUN, Stretch
 
@@ -30,6 +31,7 @@ def embedding(
     id_type: Literal["u32", "u64"] = "u32",
 ) -> None:
     """Copy each token's row of a table. An id that the table does not have gives zeros."""
+    wait_for_inputs(k)
     stretch = Stretch(k, THREADS, 1, require_size("The width", width, MAX_WIDTH), RUN, k.ctaid.y * SPAN)
     token = k.ctaid.x
     type_: Any = TYPES[id_type]

@@ -12,6 +12,7 @@ from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
 from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.isa.types import f32, u32
+from ptxgen.kernels.dependent import wait_for_inputs
 from ptxgen.kernels.llm.collectives import across_block
 from ptxgen.kernels.llm.limits import Half, require_size
 from ptxgen.kernels.llm.products import product, sum_of_squares
@@ -62,6 +63,7 @@ def rmsnorm(
     add: bool = False,
 ) -> None:
     """Divide each row by its root mean square and weight it, perhaps after adding a residual."""
+    wait_for_inputs(k)
     threads, row, scheme = _threads(width), k.ctaid.x, out_scheme(out_dtype, width, whole_rows=True)
     stretch = Stretch(k, threads, _runs(width), width, RUN)
     values, weights = stretch.load(x, dtype, row), stretch.load(weight, dtype)

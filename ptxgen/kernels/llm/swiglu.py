@@ -8,6 +8,7 @@ from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
 from ptxgen.isa.types import f32, u32
 from ptxgen.kernels.activations import silu
+from ptxgen.kernels.dependent import wait_for_inputs
 from ptxgen.kernels.llm.limits import MAX_GRID_SIDE, Align, Half
 from ptxgen.kernels.llm.rows import RUN, Stretch, out_scheme
 
@@ -33,6 +34,7 @@ def swiglu(
     align: Align = 8,
 ) -> None:
     """out = silu(gate) * up, as floats or quantised."""
+    wait_for_inputs(k)
     scheme, row = out_scheme(out_dtype, SPAN if align == RUN else align, whole_rows=False), k.ctaid.x
     stretch = Stretch(k, THREADS, _RUNS, columns, align, k.ctaid.y * SPAN)
     gates, ups = (stretch.load(pointer, dtype, row, stride) for pointer in (gate, up))
