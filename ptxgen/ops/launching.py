@@ -1,7 +1,7 @@
 """Running launch records: every library kernel is built, given its workspace and launched here."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, Self
@@ -58,6 +58,7 @@ def loaded(device: Device, kernel: Kernel, **params: ParamValue) -> Function:
 
 class _Local(threading.local):
     workspace: "Workspace | None" = None
+    interceptor: "Callable[[Runner], Runner] | None" = None
 
 
 _LOCAL = _Local()
@@ -123,8 +124,9 @@ class Runner:
         self._maps: dict[tuple[str, int], tensor_map.EncodedMap] = {}
 
     def __call__(self, given: Mapping[str, Any], home: OnDevice = ON_DEVICE) -> None:
-        if 0 not in self.launch.grid:
-            self.function.launch(*self.values(given, home), grid=self.grid)
+        runner = _LOCAL.interceptor(self) if _LOCAL.interceptor else self
+        if 0 not in runner.launch.grid:
+            runner.function.launch(*runner.values(given, home), grid=runner.grid)
 
     def values(self, given: Mapping[str, Any], home: OnDevice = ON_DEVICE) -> list[Any]:
         """The kernel's arguments in order: those given, the record's own, the workspace and the tensor maps.
@@ -154,6 +156,16 @@ class Runner:
 
 
 runner_for = lru_cache(maxsize=4096)(Runner)
+
+
+@contextmanager
+def intercepting(choose: Callable[[Runner], Runner]) -> Iterator[None]:
+    """Pass each of this thread's launches to `choose`, and run the one that it returns, such as another candidate."""
+    outer, _LOCAL.interceptor = _LOCAL.interceptor, choose
+    try:
+        yield
+    finally:
+        _LOCAL.interceptor = outer
 
 
 def run(device: Device, launch: Launch, given: Mapping[str, Any], home: OnDevice = ON_DEVICE) -> None:

@@ -7,8 +7,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 from ptxgen.errors import InputError
 from ptxgen.files import write_files
 from ptxgen.ir.program import Program
@@ -24,8 +22,11 @@ _DRAFT_SECONDS = 3600
 
 
 def cache_folder() -> Path:
-    chosen = os.environ.get("PTXGEN_CACHE_DIR", "").strip()
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("ptxgen")
+    if chosen := os.environ.get("PTXGEN_CACHE_DIR", "").strip():
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("ptxgen")
 
 
 class Entry:
