@@ -1,7 +1,7 @@
 """The state of the blocks that run together."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -94,7 +94,7 @@ class Batch:
     step: "Step"
     memory: Memory
 
-    def __init__(self, launch: Launch, blocks: range) -> None:
+    def __init__(self, launch: Launch, blocks: range, unstarted: Iterator[int] | None = None) -> None:
         self.launch = launch
         self.blocks = blocks
         self.first_lane = blocks.start * launch.lanes_per_block
@@ -109,6 +109,10 @@ class Batch:
         """The lanes whose registers it may change; None if no other lane is live."""
         self.registers: list[Array] = []
         self.order = Order()
+        self.unstarted = unstarted or iter(())
+        """The first block of each cluster that has not started. Cluster launch control takes clusters out of it."""
+        self.at_end: list[Callable[[], None]] = []
+        """Checks to run once every thread has ended."""
         self.steps = 0
         self.changes = 0
         """Counts what could end another thread's wait."""

@@ -14,7 +14,7 @@ from ptxgen.ir.scope import Scope, Symbol, walk
 from ptxgen.isa import types
 from ptxgen.isa.forms import Variant
 from ptxgen.sim.calls import CallSite, Frame, Port, port
-from ptxgen.sim.operands import Operands
+from ptxgen.sim.operands import Operands, write_each
 from ptxgen.sim.registers import Registers, Usage
 from ptxgen.sim.semantics import flow_of, meaning, sources_of
 from ptxgen.sim.step import Flow, Step
@@ -135,7 +135,8 @@ class Decoder:
         compute = meaning(variant, instruction.operands) if flow not in ("branch", "return", "exit") else None
         slots = {name: slot for name, slot in sources_of(variant).items() if name not in ("target", "targets")}
         sources = {name: operands.reader(slot, given[name]) for name, slot in slots.items()}
-        write = next((operands.writer(slot, given[name]) for name, slot in variant.results.items()), None)
+        writers = [operands.writer(slot, given[name]) for name, slot in variant.results.items()]
+        write = write_each(writers) if len(writers) > 1 else next(iter(writers), None)
         writes, temporaries = self._places(line.writes), self._places(filter(self._registers.is_temporary, line.writes))
         return Step(instruction, variant, flow, guard, sources, compute, write, reads, writes, targets, temporaries)
 

@@ -13,7 +13,7 @@ from ptxgen.ir.program import Program
 from ptxgen.ir.scope import Declaration, Scope
 from ptxgen.isa.types import TYPES
 from ptxgen.sim.constants import constant_bits
-from ptxgen.sim.spaces import GENERIC, PAGE, RANGES, RANK_SHIFT, SHARED_BASE, VARIABLE_BITS, Heap, Region
+from ptxgen.sim.spaces import GENERIC, PAGE, RANGES, RANKED, SHARED_BASE, VARIABLE_BITS, Heap, Region
 from ptxgen.sim.storage import Array
 
 _LIMITS = {"const": 64 << 10, "local": 512 << 10, "param": 512 << 10, "global": 1 << 32}
@@ -83,7 +83,7 @@ class Image:
             else:
                 self._shared.append((start, variable))
                 free = start + variable.nbytes + PAGE
-        if not SHARED_BASE <= free < 1 << (RANK_SHIFT - 1):
+        if not SHARED_BASE <= free < RANKED:
             raise InputError("The shared variables are larger than any GPU's shared memory.", f"{self._source}:")
         self.page_ends: Array | None = None
         """For each page of shared memory, where its variable ends; None if there are no gaps."""
@@ -91,7 +91,7 @@ class Image:
             self.page_ends = np.zeros(free // PAGE + 1, np.uint32)
             for start, variable in self._shared:
                 self.page_ends[start // PAGE : math.ceil((start + variable.nbytes) / PAGE)] = start + variable.nbytes
-            self.page_ends[-1] = 1 << RANK_SHIFT
+            self.page_ends[-1] = RANKED
 
     def shared_end(self, dynamic: int) -> int:
         """The bytes that a block's shared memory spans, with the gaps between variables."""

@@ -1,5 +1,6 @@
 """Running a grid, a batch of blocks at a time."""
 
+import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from ptxgen.sim.memory import Memory
 from ptxgen.sim.sanitizer import Sanitizer
 from ptxgen.sim.sanitizer.predecessors import Footprint
 from ptxgen.sim.scheduler import Scheduler
+from ptxgen.sim.semantics.launch_control import TRY_CANCEL
 from ptxgen.sim.spaces import Region
 
 Sanitize = bool | Literal["strict"]
@@ -29,6 +31,8 @@ DEFAULT_MAX_STEPS = 1_000_000
 
 _BATCH_LANES = 1 << 15
 _BATCH_BYTES = 128 << 20
+_CANCELLING_WAVES = 3
+"""A kernel with cluster launch control starts a third of its clusters at once, so that they can take over the rest."""
 _RESIDENT_LANES = 1 << 19
 """Blocks may wait for later ones, up to more threads than any GPU holds at once."""
 
@@ -85,12 +89,14 @@ def _run(code: Code, launch: Launch, max_steps: int, sanitizer: Sanitizer | None
     lane_bytes = sum(dtype.itemsize for dtype in code.register_types) + sum(n for _, n in code.image.locals.values())
     block_bytes = launch.lanes_per_block * lane_bytes + launch.shared_end
     fitting = min(_BATCH_LANES // launch.lanes_per_block, _BATCH_BYTES // max(1, block_bytes))
-    per_batch = max(1, fitting // launch.cluster_size) * launch.cluster_size
-    blocks = range(math.prod(launch.grid))
+    per_batch, clusters = max(1, fitting // launch.cluster_size), range(0, math.prod(launch.grid), launch.cluster_size)
+    if any(step.variant.name == TRY_CANCEL for step in code.steps.values()):
+        per_batch = min(per_batch, math.ceil(len(clusters) / _CANCELLING_WAVES))
+    unstarted = iter(clusters)
     stuck: list[Scheduler] = []
     with np.errstate(all="ignore"):  # Overflow and NaN are results like any other, and idle lanes hold garbage.
-        for first in blocks[::per_batch]:
-            batch = Batch(launch, blocks[first : first + per_batch])
+        while firsts := list(itertools.islice(unstarted, per_batch)):
+            batch = Batch(launch, range(firsts[0], firsts[-1] + launch.cluster_size), unstarted)
             batch.add_registers(code.register_types)
             watcher = sanitizer.watch(batch) if sanitizer else None
             if not watcher:

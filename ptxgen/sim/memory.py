@@ -13,6 +13,7 @@ from ptxgen.sim.spaces import (
     PAGE,
     RANGES,
     RANK_SHIFT,
+    RANKED,
     SHARED_BASE,
     VARIABLE_BITS,
     Region,
@@ -103,6 +104,14 @@ class Memory:
         self._batch.changes += 1
         for place in self._writable(space, lanes, addresses, rows.shape[1]):
             self._write(place, rows[place.which], kind)
+
+    def read(self, place: Place) -> Array:
+        """Return the rows of a place in tensor memory, which has no state space to `load` from."""
+        return self._read(place, Kind.WEAK, False)
+
+    def write(self, place: Place, rows: Array) -> None:
+        """Store rows to a place in tensor memory."""
+        self._write(place, rows, Kind.WEAK)
 
     def update(
         self, space: str, lanes: Array, addresses: Array, size: int, kind: Kind, apply: Callable[[Place], None]
@@ -231,10 +240,10 @@ class Memory:
                 _refuse(wide, lanes, addresses, space, size, self._stray(space, int(addresses[wide][0]), size))
             addresses = addresses.astype(np.uint32)
         own, starts = addresses, self._shared_starts if lanes is batch.lanes else self._shared_starts[lanes]
-        if addresses.max() >> RANK_SHIFT:
-            named, rank = (addresses >> RANK_SHIFT).astype(np.int64) - 1, batch.block_of[lanes] % launch.cluster_size
-            reachable = (named >= 0) & (named < launch.cluster_size) & ((named == rank) | (space != "shared"))
-            own = np.where(reachable, addresses & (1 << RANK_SHIFT) - 1, addresses)
+        if addresses.max() >= RANKED:
+            named, rank = (addresses >> RANK_SHIFT).astype(np.int64), batch.block_of[lanes] % launch.cluster_size
+            reachable = (addresses >= RANKED) & (named < launch.cluster_size) & ((named == rank) | (space != "shared"))
+            own = np.where(reachable, addresses & RANKED - 1, addresses)
             starts = starts + np.where(reachable, named - rank, 0) * self.shared.stride
         end = SHARED_BASE + launch.shared_end - size
         if own.min() < SHARED_BASE or int(own.max()) > end:

@@ -13,7 +13,7 @@ from ptxgen.isa.operands import Either, Memory, Name, Slot, Tensor, Value, Value
 from ptxgen.sim.batch import Batch
 from ptxgen.sim.constants import constant_bits
 from ptxgen.sim.registers import Registers
-from ptxgen.sim.spaces import GENERIC
+from ptxgen.sim.spaces import GENERIC, in_block
 from ptxgen.sim.special import special
 from ptxgen.sim.step import Reader, Writer
 from ptxgen.sim.storage import Array, numpy_type, unsigned
@@ -70,7 +70,8 @@ class Operands:
         name, offset = (operand.name, operand.offset) if isinstance(operand, nodes.Offset) else (operand, 0)
         symbol, dtype, bits = self.symbol(name), numpy_type(type_), numpy_type(types.raw(type_))
         if symbol.space not in ("reg", "special"):
-            return _constant(self.address_of(symbol) + offset, type_)
+            address = _constant(self.address_of(symbol) + offset, type_)
+            return _in_own_block(address) if symbol.space == "shared" and type_.bits >= 32 else address
         if offset:
             base, addend = self.value(name, type_), _constant(offset, type_)
             return lambda batch: base(batch) + addend(batch)
@@ -88,13 +89,7 @@ class Operands:
 
     def writer(self, slot: Slot, operand: nodes.Operand) -> Writer:
         if isinstance(slot, Values | Either):
-            parts = [self.writer(item, part) for item, part in elements(slot, operand)]
-
-            def write_each(batch: Batch, values: list[Array]) -> None:
-                for write, value in zip(parts, values, strict=True):
-                    write(batch, value)
-
-            return write_each
+            return write_each([self.writer(item, part) for item, part in elements(slot, operand)])
         if isinstance(slot, Name) or unwrap(operand) == SINK:
             return lambda batch, value: None
         symbol = self.symbol(unwrap(operand))
@@ -116,6 +111,26 @@ class Operands:
             batch.registers[place] = value
 
         return write
+
+
+def write_each(writers: list[Writer]) -> Writer:
+    """Return the writer of a list of results."""
+
+    def write_all(batch: Batch, values: list[Array]) -> None:
+        for write, value in zip(writers, values, strict=True):
+            write(batch, value)
+
+    return write_all
+
+
+def _in_own_block(address: Reader) -> Reader:
+    """Return the reader of a shared variable's address. In a cluster, the address names its block's rank."""
+
+    def make(batch: Batch) -> Array:
+        blocks, plain = batch.launch.cluster_size, address(batch)
+        return in_block(unsigned(plain), batch.block_of % blocks).view(plain.dtype) if blocks > 1 else plain
+
+    return lambda batch: batch.unit(make)
 
 
 def _constant(constant: int | nodes.Float, type_: types.Type) -> Reader:

@@ -2,7 +2,7 @@
 
 from ptxgen.sim.storage import Array
 
-CHANNELS = 31
+CHANNELS = 30
 
 
 def channel_of(key: int) -> int:
@@ -18,6 +18,9 @@ class Order:
 
     def release(self, table: str, keys: Array, lanes: Array) -> None:
         """The lanes pass on all that they have done."""
+
+    def commit(self, table: str, keys: Array, lanes: Array) -> None:
+        """As `release`, and whoever acquires the keys also knows that the lanes' `tcgen05` operations have finished."""
 
     def acquire(self, table: str, keys: Array, lanes: Array) -> None:
         """The lanes learn what a table holds."""

@@ -38,6 +38,8 @@ class Scheduler:
                 self._advance(min(self._runnable))
             if self._waiting.parked and not self._sleeping:
                 self._waiting.fail()
+            for check in () if self._sleeping else self.batch.at_end:
+                check()
         except LaneFault as fault:
             raise self._located(fault) from None
         return not self._sleeping

@@ -13,7 +13,9 @@ from ptxgen.sim.storage import POISON, Array, numpy_at
 SHARED_BASE = 1024
 """The first shared address. It is not 0 on recent GPUs, and a kernel must not assume that it is."""
 RANK_SHIFT = 24
-"""Above this bit a shared address holds a rank in the cluster plus one, or 0 for the block's own memory."""
+"""Above this bit a shared address holds its block's rank in the cluster, as on a GPU. Compilers mask those bits."""
+RANKED = 1 << RANK_SHIFT - 1
+"""Set in a shared address that names a rank, even rank 0. An address below it is in the thread's own block."""
 PAGE = 256
 """Shared variables start on a page, and have an empty one between them."""
 
@@ -30,6 +32,17 @@ RANGES = {
     "local": range(1 << 31, 1 << 39),
     "function": range(1 << 39, GENERIC),
 }
+
+
+def in_block(addresses: Array, ranks: Array | int) -> Array:
+    """Return the same shared or generic addresses in other blocks of the cluster."""
+    field = addresses.dtype.type(0xF << RANK_SHIFT)
+    return addresses & ~field | RANKED | np.minimum(ranks, 15).astype(addresses.dtype) << RANK_SHIFT
+
+
+def rank_of(addresses: Array, own: Array | int) -> Array:
+    """Return the rank of the block that each shared or generic address lies in, for threads of rank `own`."""
+    return np.where(addresses & 0x1F * RANKED, addresses >> RANK_SHIFT & 0xF, own).astype(np.uint32)
 
 
 def space_at(generic: int) -> str:

@@ -114,8 +114,8 @@ def test_occupancy_equals_that_of_nvidias_calculator(driver, target):
 
 
 def test_the_simulator_loads_one_kernel_although_it_cannot_run_another():
-    text = module("ret;", "sm_100a") + "\n.entry other() { tcgen05.wait::ld.sync.aligned; }"
+    text = module("ret;", "sm_100a") + "\n.entry other() { .reg .b32 a; .reg .b64 b; txq.width.b32 a, [b]; }"
     loaded = Simulator("sm_100a").load_module(text)
     loaded.function("test").launch(np.zeros(1), grid=1, block=1)
-    with pytest.raises(UnsupportedError, match="tcgen05"):
+    with pytest.raises(UnsupportedError, match="txq"):
         loaded.function("other")

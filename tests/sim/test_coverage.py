@@ -8,6 +8,7 @@ from ptxgen.errors import KernelFault
 from ptxgen.isa.operands import Memory, Tensor
 
 ADDRESSES = {"global": "[room]", "generic": "[room]", "const": "[small]", "local": "[own]", "param": None}
+ADDRESSES["tmem"] = "[%b32_0]"
 VARIABLES = """.global .align 128 .b8 room[65536]; .const .align 128 .b8 small[128];
 .visible .entry probe(.param .align 16 .b8 blob[16]) {
 .shared .align 1024 .b8 big[40000]; .local .align 32 .b8 own[32];"""
@@ -29,8 +30,7 @@ def statement(variant):
 
 
 def is_simulated(variant):
-    halo = any(word.startswith("im2col::w") for word in variant.qualifiers) and "prefetch" not in variant.name
-    return not variant.name.startswith("tcgen05") and not halo
+    return not any(word.startswith("im2col::w") for word in variant.qualifiers) or "prefetch" in variant.name
 
 
 @pytest.mark.parametrize("sanitize", [False, True])
@@ -50,8 +50,8 @@ def test_every_row_runs(whole, sanitize):
             function, count = Simulator(target, sanitize=sanitize, max_steps=99).load(text), count + 1
             try:
                 function.launch(bytes(16), grid=1, block=128)
-            except KernelFault:
-                if not any(isinstance(slot, Tensor) for slot in variant.sources.values()):
+            except KernelFault:  # No tensor map is made here, and no tensor memory allocated.
+                if "tcgen05" not in variant.name and not any(isinstance(s, Tensor) for s in variant.sources.values()):
                     faulted.add(variant.name)
     assert count > 1000
     assert sanitize or faulted <= {"trap", "brkpt", "brx.idx", "barrier.cluster.wait"}

@@ -156,8 +156,8 @@ def test_a_fault_names_its_thread_and_line(body, message):
     assert caught.value.where.startswith("<ptx>:8: ")
 
 
-@pytest.mark.parametrize("body", ["txq.width.b32 %r0, [%base];", "tcgen05.wait::ld.sync.aligned;"])
-def test_what_cannot_run_is_refused_at_load(body):
+def test_what_cannot_run_is_refused_at_load():
+    body = "txq.width.b32 %r0, [%base];"
     with pytest.raises(UnsupportedError, match=f"<ptx>:8: {body[:4]}"):
         Simulator("sm_100a").load(module(body, "sm_100a"))
 

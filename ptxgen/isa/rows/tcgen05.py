@@ -1,4 +1,4 @@
-"""Tensor memory and its MMA. These rows are for lookup and checking: the builder and the simulator lack them."""
+"""Tensor memory and its MMA."""
 
 import itertools
 from collections.abc import Iterator

@@ -15,10 +15,12 @@ from ptxgen.sim.sanitizer.peers import Peers
 from ptxgen.sim.sanitizer.predecessors import Footprint, Predecessors
 from ptxgen.sim.sanitizer.races import Races, Suspects
 from ptxgen.sim.sanitizer.shadow import History
+from ptxgen.sim.sanitizer.tensor_races import TensorRaces
 from ptxgen.sim.sanitizer.twins import Twins
 from ptxgen.sim.sanitizer.warpgroups import Warpgroups, is_product
 from ptxgen.sim.step import WAITING, Step
 from ptxgen.sim.storage import Mask
+from ptxgen.sim.tensor_memory import TensorMemory
 
 
 class Sanitizer:
@@ -39,6 +41,7 @@ class Sanitizer:
         spellings = {step.instruction.spelling for step in code.steps.values()}
         self.proxied = (("shared", "global") if strict else ("shared",)) if any(map(is_async, spellings)) else ()
         """The spaces in which proxy fences are asked for."""
+        self.has_tcgen05 = any(spelling.startswith("tcgen05") for spelling in spellings)
 
     def rewind(self) -> "Sanitizer":
         self.history.restore()
@@ -55,11 +58,15 @@ class Sanitizer:
 class BatchSanitizer:
     def __init__(self, sanitizer: Sanitizer, batch: Batch) -> None:
         self._batch, code, strict = batch, sanitizer.code, sanitizer.strict
-        self._clocks = batch.order = clocks = Clocks(batch, sanitizer.timeline, sanitizer.proxied)
+        self._clocks = batch.order = clocks = Clocks(
+            batch, sanitizer.timeline, sanitizer.proxied, tcgen05=sanitizer.has_tcgen05
+        )
         races = Races(batch, clocks, code.program, sanitizer.suspects, sanitizer.doubted, strict=strict)
         self._peers = Peers(batch, clocks, code.program)
         ahead = Predecessors(batch, clocks, sanitizer.footprint, sanitizer.ahead)
         self._memory = batch.memory = CheckedMemory(batch, races, sanitizer.history, self._peers, ahead)
+        if sanitizer.has_tcgen05:
+            batch.unit(TensorMemory).order = TensorRaces(batch, clocks, code.program, strict=strict)
         self._warpgroups = Warpgroups(batch, code, sanitizer.products, strict=strict) if sanitizer.products else None
         self.twins = Twins(batch, self._memory, code.program)
         self.divergence = Divergence(batch, code, sanitizer.timeline, races.wrote_at)

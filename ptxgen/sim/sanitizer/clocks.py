@@ -21,7 +21,10 @@ from ptxgen.sim.storage import Array, Mask
 KIND_SHIFT, TIME_SHIFT, CHANNEL_SHIFT = 28, 31, 58
 THREAD = (1 << KIND_SHIFT) - 1
 _TIME = (1 << (CHANNEL_SHIFT - TIME_SHIFT)) - 1
-_ASYNC = ("cp.async.bulk", "cp.reduce.async.bulk", "wgmma", "tcgen05.mma", "tcgen05.cp", "clusterlaunchcontrol")
+BY_TENSOR_CORE = CHANNELS + 1 << CHANNEL_SHIFT
+"""The last channel, whose bits are all set, marks an access that a thread has left to the tensor core."""
+ON_TENSOR_CORE = ("tcgen05.mma", "tcgen05.cp")
+_ASYNC = ("cp.async.bulk", "cp.reduce.async.bulk", "wgmma", *ON_TENSOR_CORE, "clusterlaunchcontrol")
 
 
 def time_of(marks: Array) -> Array:
@@ -39,8 +42,11 @@ def is_async(spelling: str) -> bool:
 
 @lru_cache(maxsize=1 << 12)
 def _is_generic(spelling: str) -> bool:
-    """An mbarrier is reached from both proxies with no fence, so its accesses count as neither's."""
-    return not spelling.startswith((*_ASYNC, "mbarrier", "cp.async.mbarrier", "tcgen05.commit"))
+    """An mbarrier is reached from both proxies with no fence, so its accesses count as neither's.
+
+    Neither does the address that `tcgen05.alloc` writes, whose place Triton hands to TMA with no fence.
+    """
+    return not spelling.startswith((*_ASYNC, "mbarrier", "cp.async.mbarrier", "tcgen05.commit", "tcgen05.alloc"))
 
 
 class Timeline:
@@ -75,15 +81,17 @@ class Timeline:
 class Clocks(Order):
     """A column for each warp of the cluster, one for the other clusters, and one for each channel of copies.
 
+    A kernel that uses `tcgen05` has one more for each warp, for the work that the warp leaves to the tensor core.
     The next column is set once the kernel ahead is known to have ended. All these columns then come again for each of
     the `proxied` spaces, as they stood at a proxy fence that the warp is known to come after.
     """
 
-    def __init__(self, batch: Batch, timeline: Timeline, proxied: Sequence[str] = ()) -> None:
+    def __init__(self, batch: Batch, timeline: Timeline, proxied: Sequence[str] = (), *, tcgen05: bool = False) -> None:
         self._batch, self.timeline = batch, timeline
         self._cluster_lanes = batch.launch.cluster_size * batch.launch.lanes_per_block
         self._beyond = self._cluster_lanes // WARP_SIZE
-        self._waited = self._beyond + 1 + CHANNELS
+        self._committed = self._beyond + 1 + CHANNELS
+        self._waited = self._committed + self._beyond * tcgen05
         self._views = {space: number * (self._waited + 1) for number, space in enumerate(proxied, 1)}
         self._width = (self._waited + 1) * (1 + len(proxied))
         self._knows = np.zeros((batch.size // WARP_SIZE, self._width), np.int32)
@@ -114,6 +122,10 @@ class Clocks(Order):
         rows = self._knows[warps]
         rows[np.arange(len(warps)), warps % self._beyond] = self.timeline.next
         self._merge(self._table(table, keys), keys, rows)
+
+    def commit(self, table: str, keys: Array, lanes: Array) -> None:
+        self.release(table, keys, lanes)
+        self._table(table, keys)[keys, self._committed + lanes // WARP_SIZE % self._beyond] = self.timeline.next
 
     def acquire(self, table: str, keys: Array, lanes: Array) -> None:
         keys, warps = self._by_warp(keys, lanes)
@@ -178,7 +190,8 @@ class Clocks(Order):
     def _source(self, marks: Array) -> tuple[Array, Array]:
         """Return the cluster that left each mark, and the column that tells of it."""
         channel, (cluster, within) = marks >> CHANNEL_SHIFT, np.divmod(marks & THREAD, self._cluster_lanes)
-        return cluster, np.where(channel > 0, self._beyond + channel, within // WARP_SIZE)
+        by_warp = within // WARP_SIZE + self._committed * (channel > CHANNELS)
+        return cluster, np.where((channel > 0) & (channel <= CHANNELS), self._beyond + channel, by_warp)
 
     def unordered(self, marks: Array, lanes: Array, *, in_shared: bool) -> Array:
         """The positions of the marks that their lanes are not known to come after."""

@@ -10,7 +10,17 @@ from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.sim.batch import Batch
 from ptxgen.sim.faults import LaneFault
 from ptxgen.sim.memory import Kind, Place
-from ptxgen.sim.sanitizer.clocks import CHANNEL_SHIFT, KIND_SHIFT, THREAD, TIME_SHIFT, Clocks, kind_of, time_of
+from ptxgen.sim.sanitizer.clocks import (
+    BY_TENSOR_CORE,
+    CHANNEL_SHIFT,
+    KIND_SHIFT,
+    ON_TENSOR_CORE,
+    THREAD,
+    TIME_SHIFT,
+    Clocks,
+    kind_of,
+    time_of,
+)
 from ptxgen.sim.sanitizer.doubt import Doubt
 from ptxgen.sim.sanitizer.shadow import READS, Shadow
 from ptxgen.sim.storage import Array, Mask
@@ -90,7 +100,9 @@ class Races:
 
         def explain(position: int) -> str:
             own, other = first_lane + lanes[position], others[position] & THREAD
-            if own // WARP_SIZE == other // WARP_SIZE:
+            if others[position] >= BY_TENSOR_CORE:
+                way_out = "run tcgen05.commit after the read, and wait on that mbarrier first"
+            elif own // WARP_SIZE == other // WARP_SIZE:
                 way_out = "put bar.warp.sync between the two"
             elif own // launch.lanes_per_block == other // launch.lanes_per_block:
                 way_out = "put a barrier between the two"
@@ -132,6 +144,8 @@ class Races:
             rows = np.flatnonzero(np.isin(own, threads))
             text = _race("reads", "overwrites without waiting for that", "write")
             found.append((rows, later[np.searchsorted(threads, own[rows])], text, instruction))
+        if is_async and self._batch.step.instruction.spelling.startswith(ON_TENSOR_CORE):
+            marks |= BY_TENSOR_CORE | _HELD << KIND_SHIFT
         self._witness(shadow, cells, marks)
         return [(reason[0], self._doubt(place, *reason)) for reason in found if len(reason[0])]
 

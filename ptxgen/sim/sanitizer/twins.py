@@ -38,6 +38,8 @@ def _vital(variant: Variant, name: str) -> bool:
         return True
     if variant.name.startswith("wgmma"):
         return name in ("a", "b") and isinstance(slot, operands.Value)
+    if variant.name.startswith("tcgen05"):
+        return name != "values"
     return variant.name.startswith(_WITH_EFFECTS) and variant.name != "redux"
 
 

@@ -17,10 +17,12 @@ from ptxgen.sim.semantics import (
     convert,
     floats,
     integers,
+    launch_control,
     matrix_moves,
     mbarriers,
     memory,
     mma,
+    tcgen05,
     tensors,
     video,
     warps,
@@ -32,7 +34,7 @@ from ptxgen.sim.step import Compute, Flow
 
 _CHAPTERS = (
     *(integers, bits, compare, convert, control, warps, barriers, mbarriers),
-    *(memory, atomics, async_copy, bulk, tensors, matrix_moves, mma, wmma, wgmma),
+    *(memory, atomics, async_copy, bulk, tensors, matrix_moves, mma, wmma, wgmma, tcgen05, launch_control),
 )
 _SEMANTICS = {name: factory for chapter in _CHAPTERS for name, factory in chapter.SEMANTICS.items()}
 _FLOWS: dict[str, Flow] = {

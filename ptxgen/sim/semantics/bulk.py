@@ -1,18 +1,20 @@
 """Bulk copies and asynchronous stores, which are run for one lane at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ptxgen.isa.forms import Variant
 from ptxgen.sim.batch import Batch
+from ptxgen.sim.faults import LaneFault
 from ptxgen.sim.memory import Place
 from ptxgen.sim.semantics import atomics, memory
 from ptxgen.sim.semantics.async_copy import Queue
 from ptxgen.sim.semantics.base import Factory, by_name, chosen, space_of, types_of
-from ptxgen.sim.semantics.mbarriers import Mbarriers, in_block, multicast
+from ptxgen.sim.semantics.mbarriers import Mbarriers, multicast
 from ptxgen.sim.semantics.memory import rows_of, run_of
+from ptxgen.sim.spaces import in_block, rank_of
 from ptxgen.sim.step import Compute
 from ptxgen.sim.storage import Array
 
@@ -41,26 +43,39 @@ def per_lane(variant: Variant, function: Callable[..., None]) -> Compute:
     return by_name(variant, run)
 
 
-def _destinations(
-    batch: Batch, lane: int, addresses: Array, mbarrier: Any, blocks: Any
-) -> Iterator[tuple[Array, Array]]:
-    signal = np.array([mbarrier])
-    if blocks is None:
-        yield addresses, signal
-        return
-    for rank in multicast(batch, np.array([lane]), np.array([blocks]))[1]:
-        yield in_block(addresses, rank), in_block(signal, rank)
-
-
 def deliver(
-    batch: Batch, lane: int, space: str, addresses: Array, rows: Array, mbarrier: Any, blocks: Any = None, size: int = 0
+    batch: Batch,
+    lane: int,
+    space: str,
+    addresses: Array,
+    rows: Array,
+    mbarrier: Any,
+    blocks: Any = None,
+    size: int = 0,
+    *,
+    pairs: bool = False,
 ) -> None:
-    """Send rows to shared memory, and tell an mbarrier of `size` bytes, by default theirs, when they land."""
-    unit = batch.unit(Mbarriers)
-    for destination, signal in _destinations(batch, lane, addresses, mbarrier, blocks) if len(rows) else ():
+    """Send rows to shared memory, and tell an mbarrier of `size` bytes, by default theirs, when they land.
+
+    With `pairs`, which is `.cta_group::2`, the mbarrier may lie in the other block of the destination's pair.
+    """
+    if not len(rows):
+        return
+    unit, lanes, signal = batch.unit(Mbarriers), np.array([lane]), np.array([mbarrier])
+    own = batch.block_of[lane] % batch.launch.cluster_size
+    receiver, listener = (int(rank_of(address, own)[0]) for address in (addresses[:1], signal))
+    if blocks is not None:
+        ranks = multicast(batch, lanes, np.array([blocks]))[1].tolist()
+        copies = [(in_block(addresses, r), in_block(signal, r & ~1 | listener & 1 if pairs else r)) for r in ranks]
+    elif receiver >> pairs == listener >> pairs:
+        copies = [(addresses, signal)]
+    else:
+        rule = "both must lie in one block, or with .cta_group::2 in one pair"
+        raise LaneFault(lane, f"copies to the block of rank {receiver} but signals that of rank {listener}; {rule}.")
+    for destination, signal in copies:
         transfer = batch.memory.send(space, np.full(len(rows), lane), destination, rows)
         if not batch.memory.is_rehearsal:
-            (slot,) = unit.find(space, np.array([lane]), signal).tolist()
+            (slot,) = unit.find("shared::cluster" if pairs else space, lanes, signal).tolist()
             unit.track(slot, transfer, size or rows.size)
 
 
@@ -140,22 +155,10 @@ def _reduce(variant: Variant) -> Compute:
     return run if "mbarrier" in variant.sources else atomics.atomic(variant)
 
 
-def _try_cancel(variant: Variant) -> Compute:
-    space = space_of(variant, "response")
-
-    def run(batch: Batch, lane: int, response: Any, mbarrier: Any) -> None:
-        blocks = (1 << batch.launch.cluster_size) - 1 if "multicast::cluster::all" in variant.qualifiers else None
-        where = "shared::cluster" if space == "shared" else space
-        deliver(batch, lane, where, np.array([response]), np.zeros((1, CHUNK), np.uint8), mbarrier, blocks)
-
-    return per_lane(variant, run)
-
-
 SEMANTICS: dict[str, Factory] = {
     **dict.fromkeys(["cp.async.bulk", "cp.reduce.async.bulk"], _copy),
     "cp.async.bulk.commit_group": lambda _: lambda batch: batch.unit(Stores).commit(),
     "cp.async.bulk.wait_group": lambda _: _wait,
     "st.async": _store,
     "red.async": _reduce,
-    "clusterlaunchcontrol.try_cancel.async": _try_cancel,
 }

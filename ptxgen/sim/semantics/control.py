@@ -4,13 +4,11 @@ from typing import NoReturn
 
 import numpy as np
 
-from ptxgen.isa.forms import Variant
 from ptxgen.sim.batch import Batch
 from ptxgen.sim.faults import LaneFault
 from ptxgen.sim.semantics.base import Factory, nothing
 from ptxgen.sim.semantics.warps import require_whole_warps
-from ptxgen.sim.step import Compute
-from ptxgen.sim.storage import Array, bytes_of
+from ptxgen.sim.storage import Array
 
 _HINTS = "pmevent griddepcontrol prefetch prefetchu applypriority cp.async.bulk.prefetch cp.async.bulk.prefetch.tensor"
 
@@ -23,18 +21,6 @@ def _sleep(batch: Batch, _: Array) -> None:
     batch.polled = True
 
 
-def _query_cancel(variant: Variant) -> Compute:
-    """No cluster is ever cancelled, as on a GPU with room for the whole grid."""
-
-    def run(batch: Batch, response: Array) -> Array | list[Array]:
-        words = bytes_of(response).view(np.uint32).T
-        return (
-            words[3] != 0 if "pred" in variant.qualifiers else list(words) if "v4" in variant.qualifiers else words[0]
-        )
-
-    return run
-
-
 SEMANTICS: dict[str, Factory] = {
     **dict.fromkeys(_HINTS.split(), nothing),
     **dict.fromkeys(["trap", "brkpt"], lambda _: _trap),
@@ -44,5 +30,4 @@ SEMANTICS: dict[str, Factory] = {
         for kind in ("range", "fractional", "cvt")
     },
     "nanosleep": lambda _: _sleep,
-    "clusterlaunchcontrol.query_cancel": _query_cancel,
 }

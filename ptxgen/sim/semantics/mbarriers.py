@@ -11,19 +11,13 @@ from ptxgen.sim.faults import LaneFault
 from ptxgen.sim.memory import Kind, Transfer
 from ptxgen.sim.order import channel_of
 from ptxgen.sim.semantics.base import Factory, by_name, space_of
-from ptxgen.sim.spaces import GENERIC, RANK_SHIFT
+from ptxgen.sim.spaces import GENERIC, in_block
 from ptxgen.sim.step import Compute
 from ptxgen.sim.storage import Array, Mask
 
 _SIZE = 8
 _LIMIT = 1 << 20
 _STATE = np.dtype([(name, np.int64) for name in ("phase", "pending", "expected", "bytes", "valid", "layout")])
-
-
-def in_block(addresses: Array, ranks: Array | int) -> Array:
-    """The same shared or generic addresses in another block of the cluster."""
-    field = addresses.dtype.type(0xF << RANK_SHIFT)
-    return addresses & ~field | (np.minimum(ranks, 14) + 1).astype(addresses.dtype) << RANK_SHIFT
 
 
 def multicast(batch: Batch, lanes: Array, blocks: Array) -> tuple[Array, Array]:

@@ -12,8 +12,7 @@ from ptxgen.sim.batch import Batch
 from ptxgen.sim.faults import LaneFault
 from ptxgen.sim.memory import Kind
 from ptxgen.sim.semantics.base import Factory, last_type, nothing, space_of
-from ptxgen.sim.semantics.mbarriers import in_block
-from ptxgen.sim.spaces import GENERIC, RANGES, RANK_SHIFT
+from ptxgen.sim.spaces import GENERIC, RANGES, in_block, rank_of
 from ptxgen.sim.step import Compute
 from ptxgen.sim.storage import Array, Mask, bytes_of, repeated
 
@@ -120,8 +119,7 @@ def _isspacep(variant: Variant) -> Compute:
 
 
 def _rank(batch: Batch, address: Any) -> Array:
-    named = address >> RANK_SHIFT & 0xF
-    return np.where(named == 0, batch.block_of % batch.launch.cluster_size, named - 1).astype(np.uint32)
+    return rank_of(address, batch.block_of % batch.launch.cluster_size)
 
 
 def _mapa(variant: Variant) -> Compute:

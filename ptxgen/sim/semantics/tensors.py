@@ -97,7 +97,7 @@ def _box(batch: Batch, lane: int, variant: Variant, operand: Any, shared: Any, o
 
 
 def _load(variant: Variant) -> Compute:
-    space = space_of(variant, "dst")
+    space, pairs = space_of(variant, "dst"), "cta_group::2" in variant.qualifiers
 
     def run(
         batch: Batch, lane: int, dst: Any, src: Any, mbarrier: Any, offsets: Any = None, blocks: Any = None
@@ -112,7 +112,7 @@ def _load(variant: Variant) -> Compute:
         data[box.inside] = loaded
         rows = data.reshape(len(box.shared), -1)
         rows = np.pad(rows, [(0, 0), (0, CHUNK - rows.shape[1])]) if code in tensor_map.PADDED else rows
-        deliver(batch, lane, space, box.shared, rows, mbarrier, blocks, data.size)
+        deliver(batch, lane, space, box.shared, rows, mbarrier, blocks, data.size, pairs=pairs)
 
     return per_lane(variant, run)
 
