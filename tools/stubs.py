@@ -94,6 +94,7 @@ class _Describer:
     def results(self) -> list[str]:
         slot = None if vocabulary.accumulates(self._variant.name) else next(iter(self._variant.results.values()), None)
         parts = slot.items if isinstance(slot, Values | Either) else [slot] if isinstance(slot, Value) else []
+        parts = [*parts, *(each for each in list(self._variant.results.values())[1:] if isinstance(each, Value))]
         return [f"{{{p.variable}}}" if f"{{{p.variable}}}" in self.variables else f"t.{p.type}" for p in parts]
 
 

@@ -6,7 +6,8 @@ from ptxgen.builder.memory import Memory
 from ptxgen.builder.printing import Printing
 from ptxgen.builder.raw import Raw
 from ptxgen.builder.tensor_maps import TensorMaps
+from ptxgen.builder.tensor_memory import TensorMemoryOperands
 
 
-class Builder(Control, Raw, Printing, Memory, TensorMaps, Conversions):
+class Builder(Control, Raw, Printing, Memory, TensorMaps, Conversions, TensorMemoryOperands):
     """The first argument of a kernel function. Each call adds an instruction, and checks it against the target."""

@@ -41,6 +41,7 @@ class Operands:
             "generic": lambda: k.cvta(memory),
             "shared::cluster": lambda: k.mapa(shared, 1),
             "const": lambda: k.const(b8, [0] * 128, align=128),
+            "tmem": lambda: k.tmem(k.ld(memory.view(u32))),
             "local": lambda: k.local(b8, 128, align=128),
         }
 
@@ -104,10 +105,11 @@ def test_a_call_writes_its_row_and_assembles(opcode, depth):
         variants = [v for v in sample(form) if re.split(r"\W", v.name)[0] == opcode and writable(v)]
         for variant in variants[:1] if depth == "plainest" else variants:
             target = next(t for t in TARGETS if variant.needs.met_by(t))
-            by_target.setdefault(target, []).append(variant)
+            # ptxas wants one .cta_group in a kernel.
+            by_target.setdefault((target, "cta_group::2" in variant.qualifiers), []).append(variant)
     assert by_target
 
-    for target, variants in by_target.items():
+    for (target, _), variants in by_target.items():
         for start in range(0, len(variants), size := 1 if opcode in ("wgmma", "setmaxnreg") else 40):
             batch = variants[start : start + size]
 

@@ -14,6 +14,8 @@ from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg, Registers, Var, as_guard, assign, compute, fresh, how_to_get, use
 from ptxgen.errors import BuildError
 from ptxgen.ir import nodes
+from ptxgen.isa.descriptors import DescriptorError, MmaDescriptor
+from ptxgen.isa.forms import Variant
 from ptxgen.isa.operands import Either, Memory, Name, Slot, Tensor, Value, Values
 from ptxgen.isa.types import Type, is_integer, raw, u64
 
@@ -36,7 +38,9 @@ class Plan:
         self._result: Slot | None = results[0] if results else None
         slot = self._result
         parts = slot.items if isinstance(slot, Values | Either) else (slot,) if isinstance(slot, Value) else ()
-        self._types = [fit.type_of(part) for part in parts]
+        self._further = [extra for extra in results[1:] if isinstance(extra, Value)]
+        """Single results after the first operand, as the extreme of `tcgen05.ld.red`. They come last in the tuple."""
+        self._types = [fit.type_of(part) for part in (*parts, *self._further)]
         self._is_single = isinstance(slot, Value) and kwargs.get("vec") is None
 
     def emit(self, emitter: Emitter, values: tuple[Any, ...], when: Any, out: Any) -> Any:
@@ -70,6 +74,8 @@ class Plan:
         else:
             raise BuildError("With when=, the other threads would get no result; give out=, variables made with k.var.")
         names = _names(emitter, results)
+        if self._further:
+            operands[:0], names = names[-len(self._further) :], names[: -len(self._further)]
         if isinstance(self._result, Either):
             operands.insert(0, nodes.Pair((names[0], names[1])))
         else:
@@ -142,6 +148,14 @@ def _vector(fit: Fit, name: str, slot: Values, example: Any) -> _Lower:
     )
 
 
+def _check_descriptor(variant: Variant, bits: int) -> None:
+    """Hold a constant instruction descriptor against the `tcgen05.mma` that it is given to."""
+    try:
+        MmaDescriptor.of(variant.name, variant.qualifiers, bits)
+    except DescriptorError as error:
+        raise BuildError(f"The instruction descriptor does not suit {variant.spelling}: {error}.") from None
+
+
 def _scalar(fit: Fit, name: str, slot: Value, example: Any) -> _Lower:
     if isinstance(example, Reg):
         return use
@@ -150,6 +164,8 @@ def _scalar(fit: Fit, name: str, slot: Value, example: Any) -> _Lower:
     type_ = slot.type if as_bits and is_integer(type_) and fit.variant.name in ("and", "or", "xor") else type_
 
     def lower(emitter: Emitter, value: Any) -> nodes.Operand:
+        if name == "descriptor" and fit.variant.name.startswith("tcgen05.mma"):
+            _check_descriptor(fit.variant, int(value))
         if not slot.takes_constant:
             assign(emitter, register := fresh(emitter, type_), value)
             return register._name

@@ -11,7 +11,7 @@ from ptxgen.isa.table import instructions
 # These have methods written by hand, or in the last line none.
 _WITHOUT = re.compile(
     r"(bra|brx|call|ret|mov|selp|cvta|isspacep|mapa|getctarank"
-    r"|tcgen05|wmma|alloca|stacksave|stackrestore|bar\.cta|barrier\.cta)(\.|$)"
+    r"|wmma|alloca|stacksave|stackrestore|bar\.cta|barrier\.cta)(\.|$)"
 )
 
 _KEYWORDS = {
@@ -24,17 +24,20 @@ _KEYWORDS = {
     "level": r"L1|L2|L1::32B",
     "op": r"add|min|max|inc|dec|and|or|xor|cas|exch|popc",
     "test": r"(eq|ne|lt|le|gt|ge)u?|lo|ls|hi|hs|num|nan|(in)?finite|(nota)?number|(sub)?normal",
-    "shape": r"m\d+n\d+k?\d*",
+    "shape": r"m\d+n\d+k?\d*|\d+x\d+b(x2)?",
     "layout": r"row|col|layout::v\d",
     "space": r"global|shared|shared::cta|shared::cluster|const|local|param",
     "kind": r"kind::\w+",
     "scale_vec": r"scale_vec::\w+",
     "cta_group": r"cta_group::\d",
+    "block": r"block\d+",
+    "collector": r"collector::.*",
+    "multicast": r"warpx.*",
     "acc": r"acc::\w+",
     "scale": r"shr7|shr15",
     "sync_restrict": r"sync_restrict::.*",
     "vec": r"v\d",
-    "count": r"x\d",
+    "count": r"x\d+",
     "rank": r"\dd",
     "field": r"global_address|rank|\w+_dim|\w+_stride|elemtype|interleave_layout|swizzle_\w+|fill_mode",
     "mode": (
@@ -42,14 +45,14 @@ _KEYWORDS = {
         r"|tile(::\w+)?|im2col.*|alias|async|\w+::generic|is_canceled|get_first_ctaid.*"
     ),
 }
-_FLAG_NAMES = {"2pi": "turns", "multicast::cluster::all": "multicast"}
+_FLAG_NAMES = {"2pi": "turns", "multicast::cluster::all": "multicast", "pack::16b": "pack", "unpack::16b": "unpack"}
 
-UNSPOKEN = frozenset("sync block_scale bulk_group mbarrier::complete_tx::bytes b1024".split())
+UNSPOKEN = frozenset("sync block_scale bulk_group mbarrier::complete_tx::bytes mbarrier::arrive::one b1024".split())
 """No call has a reason to name these."""
-OPT_IN = frozenset("relu pzo xorsign abs mmio oob 2pi mbarrier_init".split())
+OPT_IN = frozenset("relu pzo xorsign abs mmio oob 2pi mbarrier_init ashift".split())
 """A qualifier with one legal value is filled in, unless it is one of these, which change the meaning."""
-PREFERRED = ("rn", "rzi")
-"""The defaults among several choices: to nearest even, and to an integer toward zero as in Python."""
+PREFERRED = ("rn", "rzi", "cta_group::1")
+"""The defaults among several choices: to nearest even, to an integer toward zero as in Python, and one block."""
 SELECTOR_KEYWORDS = {"d": "dsel", "a": "asel", "b": "bsel"}
 """The keyword that gives the selector of each operand of a video instruction. `negate=` names operands to negate."""
 INFERRED = ("vec", "count", "rank")
@@ -64,12 +67,14 @@ _POSITIONAL = {
     r"mma.*|wgmma\.mma_async.*": {0: "shape"},
     r"tensormap\.replace": {0: "field"},
     r"ldmatrix": {1: "count"},
+    r"tcgen05\.(st|cp)": {0: "shape"},
+    r"tcgen05\.ld(\.red)?": {0: "shape", 2: "count"},
 }
 _TYPE_KEYWORDS = {
     r"cvt": ("to", "source"),
     r"cvt\.pack|set|v(add|sub|absdiff|min|max|avrg|shl|shr|mad)[24]?": ("to",),
     r"mma.*|wgmma\.mma_async.*": ("to", "types", "types", None, "scale_type"),
-    r"ldmatrix": (None, "source"),
+    r"ldmatrix|tcgen05\.cp": (None, "source"),
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
     r".*": {"members": 0xFFFFFFFF},
@@ -99,7 +104,7 @@ def option(word: str) -> tuple[str, Any]:
     for name, pattern in _KEYWORDS.items():
         if re.fullmatch(pattern, word):
             value = word.removeprefix(f"{name}::")
-            return name, int(value.strip("vxd")) if name in (*INFERRED, "cta_group") else value
+            return name, int(re.sub(r"\D", "", value)) if name in (*INFERRED, "cta_group", "block") else value
     return _FLAG_NAMES.get(word, word.lower()), True
 
 
