@@ -9,8 +9,10 @@ from ptxgen.builder.pointers import Ptr, TensorMap
 from ptxgen.builder.values import Reg
 from ptxgen.errors import BuildError
 from ptxgen.isa.targets import Version
-from ptxgen.isa.types import TYPES, s32, u8, u16, u32
+from ptxgen.isa.types import TYPES, s32, u8, u16, u32, u64
+from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import Index, is_static
+from ptxgen.layout.scales import ATOM, ATOM_COLUMNS, ATOM_ROWS
 from ptxgen.signatures import checked
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.shared_layout import BANKS_BYTES, SharedLayout
@@ -22,6 +24,7 @@ Reduction = Literal["add", "min", "max", "inc", "dec", "and", "or", "xor"]
 _LONGEST_SIDE = 256
 """The most elements that a box has along one axis."""
 _L2_PROMOTION = 128
+_ATOM_WORDS = ATOM.size // 8
 _HAS_BLOCK_DESTINATIONS = Version(8, 6)
 """From this PTX version on, a copy can name its own block as the destination."""
 _INTEGERS = "u32", "s32", "u64", "s64"
@@ -31,6 +34,15 @@ _REDUCIBLE = {
     **dict.fromkeys(["inc", "dec"], ("u32",)),
     **dict.fromkeys(["and", "or", "xor"], _INTEGERS),
 }
+
+
+def _as_atoms(layout: SharedLayout) -> SharedLayout | None:
+    """Return a tile of interleaved scales as TMA sees it, a row of 64-bit words for each 128 rows; else None."""
+    rows, groups = layout.shape
+    if layout.bits != 8 or layout != SharedLayout.scales(layout.element, layout.shape):
+        return None
+    words = groups // ATOM_COLUMNS * _ATOM_WORDS
+    return SharedLayout(u64, Layout((rows // ATOM_ROWS, words), (words, 1)))
 
 
 def box_of(layout: SharedLayout, parts: int = 1) -> tuple[int, int]:
@@ -65,6 +77,9 @@ class MappedTensor:
     Elements of under 8 bits are stored packed, in an array of bytes. With `typed=False`, the array may be of any dtype.
     `fill` is what a load reads past the array's edges; "any" leaves that to a map that the caller makes by hand.
 
+    For a layout from `SharedLayout.scales`, the array holds interleaved block scales, with a row for each 128 rows of
+    the matrix. A tile's first element is given as a row and a group, multiples of 128 and of 4.
+
     With `multicast`, the blocks of a cluster all want the same tile, and each fetches a part of it for all. "x" or "y"
     limits that to the blocks along one axis of the cluster.
     """
@@ -90,8 +105,10 @@ class MappedTensor:
         x, y, z = declared_cluster(k)
         if multicast not in (False, True, "x", "y") or (multicast in ("x", "y") and z > 1):
             raise BuildError(f'multicast is True, or "x" or "y" in a cluster of two axes; not {multicast!r}.')
+        self._atoms = _as_atoms(layout)
         self._k, self._map, self.layout, self._rank, self._row_axis = k, tensor_map, layout, rank, row_axis % rank
         self._multicast, self._parts = multicast, {False: 1, True: x * y * z, "x": x, "y": y}[multicast]
+        layout, typed = self._atoms or layout, typed and not self._atoms
         self._box, self._per_unit = box_of(layout, self._parts), max(1, 8 // layout.bits)
         box = [1] * rank
         box[self._row_axis], box[-1] = self._box[0], self._box[1] // self._per_unit
@@ -113,7 +130,15 @@ class MappedTensor:
             raise BuildError(f"This tensor is mapped for whole tiles of {layout}, not for {tile} in {tile.layout}.")
         if len(at) != self._rank or not all(is_static(n) or n.type in (u32, s32) for n in at):
             raise BuildError(f"Give the tile's first element as {self._rank} numbers, u32 or s32; not as {at}.")
-        corner, rows = [n if is_static(n) else n.view(s32) for n in at], layout.shape[0] // parts
+        corner = [n if is_static(n) else n.view(s32) for n in at]
+        if self._atoms:
+            layout = self._atoms
+            for axis, unit in ((self._row_axis, ATOM_ROWS), (-1, ATOM_COLUMNS)):
+                if is_static(corner[axis]) and corner[axis] % unit:
+                    raise BuildError(f"A tile of scales starts at multiples of 128 rows and 4 groups, not at {at}.")
+                corner[axis] >>= unit.bit_length() - 1
+            corner[-1] *= _ATOM_WORDS
+        rows = layout.shape[0] // parts
         if is_static(corner[-1]) and corner[-1] * layout.bits % (8 * VECTOR_BYTES):
             raise BuildError(f"TMA starts at a multiple of {VECTOR_BYTES} bytes in a row, not at column {at[-1]}.")
         corner[-1], start = corner[-1] >> self._per_unit.bit_length() - 1, tile.pointer
@@ -136,18 +161,19 @@ class MappedTensor:
             return k.cluster_ctaid.x, k.cvt(u16, k.mov(u32, (1 << x) - 1) << k.cluster_ctaid.y * x)
         return k.cluster_ctaid.y, k.cvt(u16, k.mov(u32, sum(1 << x * n for n in range(y))) << k.cluster_ctaid.x)
 
-    def load(self, tile: SharedTile, at: Sequence[Index], barrier: Ptr[Any]) -> None:
+    def load(self, tile: SharedTile, at: Sequence[Index], barrier: Ptr[Any], *, pair: bool = False) -> None:
         """From one thread, start copying into `tile` from the element `at`. What lies outside the tensor is zeros.
 
-        The mbarrier counts the tile's bytes as they arrive, and must have been told to expect them.
+        The mbarrier counts the tile's bytes as they arrive, and must have been told to expect them. With `pair`, which
+        needs `tcgen05`, it may be the mbarrier of the other block of the pair.
         """
         k, (part, mask) = self._k, self._sharers() if self._parts > 1 else (0, None)
         # Naming the cluster's shared memory lets the kernel load on drivers from CUDA 12.0 on.
-        in_cluster = self._parts > 1 or k.target.ptx < _HAS_BLOCK_DESTINATIONS
+        in_cluster = pair or self._parts > 1 or k.target.ptx < _HAS_BLOCK_DESTINATIONS
         for place, box in self._boxes(tile, at, part, self._parts):
             if in_cluster:
                 place, barrier = as_cluster_address(place), as_cluster_address(barrier)
-            k.cp_async_bulk_tensor(place, box, barrier, blocks=mask)
+            k.cp_async_bulk_tensor(place, box, barrier, blocks=mask, cta_group=2 if pair else None)
 
     def store(self, tile: SharedTile, at: Sequence[Index]) -> None:
         """From one thread, start copying `tile` to the element `at`, as one bulk group. What lies outside is dropped.

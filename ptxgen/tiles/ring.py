@@ -2,25 +2,48 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from attrs import field, frozen
 
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.pointers import Ptr
+from ptxgen.builder.tensor_memory import TCGEN05
 from ptxgen.builder.values import Reg
 from ptxgen.errors import BuildError
 from ptxgen.isa.targets import WARP_SIZE
-from ptxgen.isa.types import pred, u8, u32, u64
+from ptxgen.isa.types import pred, u8, u16, u32, u64
 from ptxgen.layout.nested import Index, is_static
 from ptxgen.signatures import checked
-from ptxgen.tiles.mapped import MappedTensor
+from ptxgen.tiles.mapped import MappedTensor, as_cluster_address
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.shared_layout import SharedLayout, arrange
-from ptxgen.tiles.thread import declared_cluster, declared_threads
+from ptxgen.tiles.thread import declared_cluster, declared_threads, require_pairs
 
 _BARRIER_BYTES = 8
+
+
+def commit(k: Builder, barrier: Ptr[u64], *, pair: bool) -> None:
+    """Arrive on an mbarrier, or on that of both blocks of a pair, once this thread's `tcgen05` work so far is done."""
+    if not pair:
+        k.tcgen05_commit(as_cluster_address(barrier))
+        return
+    is_whole_cluster = math.prod(declared_cluster(k)) == 2
+    both = 0b11 if is_whole_cluster else k.cvt(u16, k.mov(u32, 0b11) << k.special("%cluster_ctarank"))
+    k.tcgen05_commit(as_cluster_address(barrier), cta_group=2, blocks=both)
+
+
+def _require_tensor_core_ring(k: Builder, pair: bool, multicast: bool, producers: int, readers: int) -> None:
+    if not k.has(TCGEN05):
+        raise BuildError(f"A ring with consumers=0 or pair=True is for tcgen05, which {k.target} does not have.")
+    if pair:
+        require_pairs(k)
+    if multicast or (pair and (producers or readers)):
+        raise BuildError(
+            "A ring for tcgen05 has no multicast. In a pair, TMA fills its tiles and the tensor core reads them, "
+            "so leave out `producers` and give consumers=0."
+        )
 
 
 @checked(BuildError)
@@ -32,10 +55,13 @@ class Ring:
 
     Args:
         layouts: The tiles of one stage. With none, the ring is only its barriers.
-        consumers: The threads that release each stage, in whole warps.
+        consumers: The threads that release each stage, in whole warps. With 0, one thread hands the stages to
+            `tcgen05`, and a stage is empty once the MMAs that it has started by then are done.
         producers: The threads that fill each stage with ordinary stores. With 0, one thread fills it by TMA.
         multicast: Whether other blocks of the cluster write into the stages. A stage is then empty only when the
             consumers of every block have released it, and the producer must end with `finish`.
+        pair: Whether the even block of each pair issues the MMAs of both. Its barriers then hear from both blocks: of
+            the bytes that TMA delivers, and of the consumers' releases. Its commits reach both.
         fenced: Whether a release starts with a proxy fence, which keeps TMA from overwriting what ordinary loads have
             not yet read. Pass False only if nothing but `wgmma` or `tcgen05` reads the stages.
     """
@@ -49,10 +75,11 @@ class Ring:
         *,
         producers: int = 0,
         multicast: bool = False,
+        pair: bool = False,
         fenced: bool = True,
     ) -> None:
         k.require("mbarrier.try_wait.parity.shared.b64")
-        if stages < 1 or consumers < 1 or producers < 0 or consumers % WARP_SIZE or producers % WARP_SIZE:
+        if stages < 1 or consumers < 0 or producers < 0 or consumers % WARP_SIZE or producers % WARP_SIZE:
             raise BuildError(
                 f"A ring has 1 or more stages, and whole warps of {WARP_SIZE} as its consumers and producers; "
                 f"not {stages} stages, {consumers} consumers and {producers} producers."
@@ -61,7 +88,10 @@ class Ring:
             raise BuildError(
                 f"This ring counts on {max(consumers, producers)} threads, and a block has {block} along x."
             )
+        if pair or not consumers:
+            _require_tensor_core_ring(k, pair, multicast, producers, consumers if layouts else 0)
         self._k, self._layouts, self.stages, self._by_tma = k, layouts, stages, not producers
+        self._pair, self._by_commit = pair, not consumers
         self._blocks, self._fenced = math.prod(declared_cluster(k)) if multicast else 1, fenced and bool(layouts)
         self._starts, self._stage_bytes = arrange(layouts) if layouts else ([], 0)
         self._tile_bytes = sum(math.prod(layout.shape) * layout.bits // 8 for layout in layouts)
@@ -69,7 +99,8 @@ class Ring:
             alignment = max(layout.alignment for layout in layouts)
             self._memory = k.shared(u8, stages * self._stage_bytes, align=alignment, dynamic=True)
         self._barriers = k.shared(u64, 2 * stages, dynamic=True)
-        self._initialise(producers // WARP_SIZE or 1, consumers // WARP_SIZE * self._blocks)
+        self._initialise(producers // WARP_SIZE or 1, (consumers // WARP_SIZE * self._blocks << pair) or 1)
+        self._leader = k.special("%cluster_ctarank") & ~1 if pair else 0
         self._lane = k.laneid
         self.producer, self.consumer = ProducerCursor(self), ConsumerCursor(self)
 
@@ -79,16 +110,16 @@ class Ring:
         return stages * ((arrange(layouts)[1] if layouts else 0) + 2 * _BARRIER_BYTES)
 
     def _initialise(self, to_fill: int, to_empty: int) -> None:
-        k = self._k
+        k, has_peers = self._k, self._blocks > 1 or self._pair
         with k.if_(k.tid.x == 0):
             for stage in range(self.stages):
                 k.mbarrier_init(self._barriers + stage, to_fill)
                 k.mbarrier_init(self._barriers + self.stages + stage, to_empty)
             k.fence_proxy("async", space="shared::cta")
-            if self._blocks > 1:
+            if has_peers:
                 k.fence(sem="release", scope="cluster", mbarrier_init=True)
         k.bar_sync()
-        if self._blocks > 1:
+        if has_peers:
             k.barrier_cluster_arrive(sem="relaxed", aligned=True)
             k.barrier_cluster_wait(aligned=True)
 
@@ -121,7 +152,8 @@ class StageTile(SharedTile):
             raise BuildError("This ring is filled by its `producers` threads; leave that out to fill it by TMA.")
         if tensor._parts > ring._blocks:
             raise BuildError("A multicast writes into other blocks' stages; make the ring with multicast=True.")
-        tensor.load(self, at, self.barrier)
+        barrier = ring._k.mapa(self.barrier, ring._leader) if ring._pair else self.barrier
+        tensor.load(self, at, barrier, pair=ring._pair)
         self._cursor._loaded.add(id(self))
 
 
@@ -200,7 +232,12 @@ class ProducerCursor(_Cursor):
         full = self.full
         tiles = [StageTile(tile.pointer, tile.layout, tile.shape, cursor=self, barrier=full) for tile in self.tiles]
         if ring._by_tma and tiles:
-            k.mbarrier_arrive_expect_tx(full, ring._tile_bytes if nbytes is None else nbytes)
+            expected = ring._tile_bytes if nbytes is None else nbytes
+            if ring._pair:
+                with k.if_(k.special("%cluster_ctarank") == ring._leader):
+                    k.mbarrier_arrive_expect_tx(full, 2 * expected)
+            else:
+                k.mbarrier_arrive_expect_tx(full, expected)
         self._loaded.clear()
         yield tiles
         if not ring._by_tma:
@@ -235,9 +272,14 @@ class ConsumerCursor(_Cursor):
     def wait(self) -> None:
         """Wait until the current stage is full."""
         self._wait_on(self.full)
+        if self._ring._by_commit:
+            self._k.tcgen05_fence_after_thread_sync()
 
     def release(self, behind: int = 0, *, when: Reg[pred] | None = None) -> None:
-        """From a whole warp, give back the current stage, or the one `behind` it. Every read of it must be complete."""
+        """From a whole warp, give back the current stage, or the one `behind` it. Every read of it must be complete.
+
+        In a ring with `consumers=0`, the issuing thread alone calls this, as soon as it has started its MMAs.
+        """
         stages = self._ring.stages
         if not 0 <= behind <= stages:
             raise BuildError(f"In a ring of {stages} stages, `behind` is 0 to {stages}, not {behind}.")
@@ -246,12 +288,17 @@ class ConsumerCursor(_Cursor):
 
     def _release(self, stage: Reg[u32], when: Reg[Any] | None) -> None:
         k, ring = self._k, self._ring
+        barrier = ring._barriers + ring.stages + stage
+        if ring._by_commit:
+            with nullcontext() if when is None else k.if_(when):
+                commit(k, barrier, pair=ring._pair)
+            return
         if ring._fenced:
             k.fence_proxy("async", space="shared::cta")
         k.bar_warp_sync()
-        barrier, arrives = ring._barriers + ring.stages + stage, ring._lane < ring._blocks
+        arrives, rank = ring._lane < ring._blocks, ring._leader if ring._pair else ring._lane
         with k.if_(arrives if when is None else arrives & when):
-            k.mbarrier_arrive(k.mapa(barrier, ring._lane) if ring._blocks > 1 else barrier)
+            k.mbarrier_arrive(k.mapa(barrier, rank) if ring._blocks > 1 or ring._pair else barrier)
 
     @contextmanager
     def drain(self) -> Iterator[list[SharedTile]]:

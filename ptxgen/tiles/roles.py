@@ -126,9 +126,15 @@ class Roles:
             yield
 
     @contextmanager
+    def producer_thread(self, warp: int) -> Iterator[None]:
+        """Within `producers`, run the block in a single thread of one of their warps, as TMA and `tcgen05` want."""
+        with self.producer_warp(warp), self._k.if_(self._k.elect()[1]):
+            yield
+
+    @contextmanager
     def producer(self) -> Iterator[None]:
         """Run the block in a single producer thread, which is all that TMA needs. The other producers leave at once."""
-        with self.producers(), self.producer_warp(0), self._k.if_(self._k.elect()[1]):
+        with self.producers(), self.producer_thread(0):
             yield
 
     @contextmanager

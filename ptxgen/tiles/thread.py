@@ -1,5 +1,6 @@
 """A thread's place among those that share some tiles."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -28,6 +29,12 @@ def declared_threads(k: Builder) -> int | None:
 def declared_cluster(k: Builder) -> tuple[int, ...]:
     """The blocks of a cluster along x, y and z; all 1 if the kernel declares none."""
     return k._emitter.unit.tuning.get("reqnctapercluster", (1, 1, 1))
+
+
+def require_pairs(k: Builder) -> None:
+    """Raise a `BuildError` unless the kernel's blocks come in pairs."""
+    if math.prod(cluster := declared_cluster(k)) % 2:
+        raise BuildError(f"A pair is two blocks of a cluster, and this kernel's is {cluster}; declare cluster=2.")
 
 
 def uniform(k: Builder, value: Reg[u32]) -> Reg[u32]:

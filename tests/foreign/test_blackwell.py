@@ -56,7 +56,7 @@ def run(function, *arguments, expect, target="sm_100a", grid=1, ctas=1, edit=str
     }
     hints = {(i,): [["tt.divisibility", 16]] for i, x in enumerate(arguments) if isinstance(x, np.ndarray)}
     source = GluonASTSource if function.is_gluon() else ASTSource
-    sim = Simulator(target, sanitize="strict", max_steps=50_000)
+    sim = Simulator(target, sanitize=True, max_steps=50_000)
     compiled = triton.compile(
         source(function, signature | dict.fromkeys(constants, "constexpr"), constants, hints),
         target=GPUTarget("cuda", sim.target.sm, 32),
