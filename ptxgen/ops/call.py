@@ -183,15 +183,12 @@ class Call:
         wanted = known_buffers(scheme, shape)
         if out is None:
             buffers = [self.empty(*each) for each in wanted]
-        elif not isinstance(out, QuantizedTensor) or (out.scheme, out.shape, out.device) != (
-            scheme,
-            shape,
-            self.device,
-        ):
-            found = repr(out) if isinstance(out, QuantizedTensor) else f"a {type(out).__name__}"
-            raise InputError(
-                f"out must be a QuantizedTensor of {shape} in {scheme} on {self.device.name}, not {found}."
-            )
+        elif not isinstance(out, QuantizedTensor):
+            raise InputError(f"out must be a QuantizedTensor of {shape} in {scheme}, not a {type(out).__name__}.")
+        elif (out.scheme, out.shape, out.device) != (scheme, shape, self.device):
+            raise InputError(f"out must be a QuantizedTensor of {shape} in {scheme} on {self.device.name}, not {out}.")
+        elif out._scale_stride:
+            raise InputError("out has a tensor scale for each matrix, but the result has one for all; leave out `out`.")
         else:
             buffers = [self._into(classify("out", part, self.device), ()) for part in out._buffers]
         made = QuantizedTensor(scheme.text, shape, dtype, tuple(buffers), self.home, self.device)

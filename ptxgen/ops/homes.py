@@ -58,7 +58,7 @@ class OnHost(OnDevice):
     """Results are copied back, to NumPy or to a device of torch."""
 
     def __init__(self, torch_device: Any = None) -> None:
-        self._torch_device, self.is_torch = torch_device, torch_device is not None
+        self.torch_device, self.is_torch = torch_device, torch_device is not None
 
     def is_usable(self, device: Device, x: Any) -> bool:
         if isinstance(x, np.ndarray) and device._backend.place == HOST:
@@ -71,7 +71,7 @@ class OnHost(OnDevice):
             device._wait(stream)
 
     def give(self, buffer: Any) -> Any:
-        return to_torch(buffer.numpy()).to(self._torch_device) if self.is_torch else buffer.numpy()
+        return to_torch(buffer.numpy()).to(self.torch_device) if self.is_torch else buffer.numpy()
 
 
 class InTorch(OnDevice):

@@ -1,7 +1,10 @@
 """A quantised tensor."""
 
+import copy
 import math
+import sys
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,20 +14,23 @@ from ptxgen.formats.dtypes import as_dtype, dtype_title, float_name, from_ml_dty
 from ptxgen.formats.names import FloatName
 from ptxgen.formats.schemes import Scheme, get_scheme
 from ptxgen.kernels.cast.plan import relayout_launch
-from ptxgen.ops import stacks
+from ptxgen.ops import pickling, stacks
 from ptxgen.ops.buffers import buffers_of, has_padding, value_shape
 from ptxgen.ops.homes import IN_TORCH, OnDevice, OnHost, describe, locate
 from ptxgen.ops.launching import run
+from ptxgen.runtime.array import Array
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.select import get_device
 
 
 class QuantizedTensor:
-    """What `quantize` returns. It lives on a device, and its properties are of the kind that was quantised.
+    """Quantised values with their scales, on one device, as `quantize` returns them.
 
-    It is a plain class, which `torch.compile` can see through: so its scheme is kept as text, and while that traces,
-    `_device` may be a name or None.
+    Its properties are arrays of the kind that was quantised: NumPy's, torch's or `Array`s. It can be copied, pickled
+    and saved with `torch.save`.
     """
+
+    # `torch.compile` traces this class, so the scheme is kept as text, and `_device` may be a name or None meanwhile.
 
     def __init__(
         self,
@@ -49,7 +55,7 @@ class QuantizedTensor:
         dtype: Any = "bfloat16",
         device: Device | str | None = None,
     ) -> "QuantizedTensor":
-        """From arrays quantised elsewhere. `scales` are as the scheme stores them; integers stand for bits.
+        """Wrap arrays that were quantised elsewhere. `scales` are as the scheme stores them; integers stand for bits.
 
         With zero points, that is `[..., rows, 2 * groups]`: each group's scale, and then its zero point.
         For a stack of matrices, `global_scale` is one number, or an array with the stack's leading axes.
@@ -95,31 +101,59 @@ class QuantizedTensor:
         """Take matrices or rows, by numbers and slices along any axis but the last. It may share this one's memory."""
         return stacks.index(self, key)
 
+    def __copy__(self) -> "QuantizedTensor":
+        return QuantizedTensor(self._scheme, self.shape, self._dtype, self._buffers, self._home, self._device)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
+        other, in_torch = copy.copy(self), self._home is IN_TORCH
+        other._buffers = (
+            copy.deepcopy(self._buffers, memo) if in_torch else tuple(map(self.device.array, self._buffers))
+        )
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values and torch's tensors alone, which is what `torch.load` accepts by default."""
+        allow_in_torch_load()
+        described = {"scheme": self._scheme, "shape": tuple(self.shape), "dtype": self._dtype}
+        return described | pickling.saved(self._buffers, self._home, self.device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._scheme, self.shape, self._dtype = state["scheme"], state["shape"], state["dtype"]
+        self._buffers, self._home, self._device = pickling.restored(state)
+
+    @cached_property
+    def _tensors(self) -> tuple[Any, ...]:
+        """The buffers as torch's tensors over the same memory, for tracing a tensor that torch did not make."""
+        return tuple(map(sys.modules["torch"].from_dlpack, self._buffers))
+
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.scheme}, {self.shape}, from {self.dtype}, on {self.device.name})"
 
     @property
     def scheme(self) -> Scheme:
+        """The format of the elements and of the scales."""
         return get_scheme(self._scheme)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """That of the values before they were quantised."""
+        """The dtype that the values had before they were quantised."""
         return as_dtype(self._dtype)
 
     @property
     def device(self) -> Device:
+        """The device that holds the buffers."""
         if not isinstance(self._device, Device):
             self._device = locate(self._buffers[0], self._device)[1]
         return self._device
 
     @property
     def data(self) -> Any:
+        """The quantised elements, packed as the scheme stores them."""
         return self._home.give(self._buffers[0])
 
     @property
     def scales(self) -> Any:
-        """`[..., rows, groups]`, however they are stored."""
+        """The scales as `[..., rows, groups]`, whatever layout they are stored in."""
         stored = self.with_layout("plain").stored_scales
         return _every_other(stored, 0) if self.scheme.zero_point else stored
 
@@ -130,6 +164,7 @@ class QuantizedTensor:
 
     @property
     def stored_scales(self) -> Any:
+        """The scales in the scheme's own layout, with any padding."""
         return self._home.give(self._buffers[1])
 
     @property
@@ -143,10 +178,12 @@ class QuantizedTensor:
         if len(self._buffers) < 3 or not self._buffers[2].shape:
             return 0
         own = buffers_of(self.scheme, self.shape)[2][0]
-        return math.prod(own) if len(self._buffers[2].shape) > len(own) else 0
+        return (
+            math.prod(own) if len(self.shape) > 2 and tuple(self._buffers[2].shape) == (*self.shape[:-2], *own) else 0
+        )
 
     def with_layout(self, layout: str, *, packed_scales: bool = False) -> "QuantizedTensor":
-        """The same data, with its scales moved to another layout."""
+        """Return a tensor that shares this one's data, with its scales in another layout."""
         scheme, device = self.scheme, self.device
         if (other := scheme.but(layout=layout, packed_scales=packed_scales)) == scheme:
             return self
@@ -160,7 +197,7 @@ class QuantizedTensor:
         return QuantizedTensor(other.text, self.shape, self._dtype, buffers, self._home, device)
 
     def to(self, device: Device | str) -> "QuantizedTensor":
-        """The same tensor on `device`; a copy, unless it is there already."""
+        """Return a copy on `device`, or this tensor if it is there already."""
         device, home = get_device(device), self._home
         if device is self.device:
             return self
@@ -174,6 +211,11 @@ def _every_other(stored: Any, first: int) -> Any:
     if isinstance(stored, Array):
         return stored.device.array(stored.numpy()[..., first::2])
     return stored[..., first::2]
+
+
+def allow_in_torch_load() -> None:
+    if torch := sys.modules.get("torch"):
+        torch.serialization.add_safe_globals([QuantizedTensor])
 
 
 def require_quantized(tensor: object, name: str) -> None:

@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
+import numpy as np
+
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import float_name
 from ptxgen.formats.schemes import Scheme, get_scheme
 from ptxgen.ops.buffers import buffers_of, value_shape
-from ptxgen.ops.homes import IN_TORCH, locate
-from ptxgen.ops.tensor import QuantizedTensor
+from ptxgen.ops.homes import IN_TORCH, locate, to_torch
+from ptxgen.ops.tensor import QuantizedTensor, allow_in_torch_load
 from ptxgen.runtime.device import Device
 
 Tensor = Any
@@ -65,6 +67,7 @@ def at_trace_time(function: _F) -> _F:
 @at_trace_time
 def register() -> bool:
     """Define the operators that have been declared so far."""
+    allow_in_torch_load()
     while _PENDING:
         _define(*_PENDING.pop())
     return True
@@ -116,8 +119,7 @@ def trace(name: str, device: Device | str | None, *arguments: Any) -> Any:
     import torch
 
     register()
-    plain = (x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x for x in arguments)
-    return getattr(torch.ops.ptxgen, name)(*plain, device_name(device))
+    return getattr(torch.ops.ptxgen, name)(*map(_plain, arguments), device_name(device))
 
 
 def into(out: Any, result: Any) -> Any:
@@ -175,9 +177,27 @@ def counts(like: Any, value: Any, shape: Sequence[int]) -> Any:
 
 def parts(operand: Any) -> tuple[list[Any], str]:
     """An operand as an operator takes it: its tensors, and its scheme, which is empty for an array."""
-    return (
-        (list(operand._buffers), operand._scheme) if isinstance(operand, QuantizedTensor) else ([operand.detach()], "")
-    )
+    if not isinstance(operand, QuantizedTensor):
+        return [_plain(operand)], ""
+    if operand._home is IN_TORCH:
+        return list(operand._buffers), operand._scheme
+    _share_with_torch(operand)
+    return list(operand._tensors), operand._scheme
+
+
+@at_trace_time
+def _share_with_torch(operand: QuantizedTensor) -> bool:
+    """Fill `_tensors` outside the trace. The compiler then holds its graph to this very tensor."""
+    return bool(operand._tensors)
+
+
+def _plain(value: Any) -> Any:
+    """An argument as an operator takes it: an array as a tensor without a gradient, and anything else as it is."""
+    import torch
+
+    if isinstance(value, np.ndarray):
+        return torch.as_tensor(value) if torch.compiler.is_compiling() else to_torch(np.array(value, order="C"))
+    return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
 
 
 def from_parts(buffers: list[Any], scheme: str, on: str | None) -> Any:
@@ -194,7 +214,9 @@ def shape_of(buffers: list[Any], text: str) -> tuple[int, ...]:
         return tuple(buffers[0].shape)
     shape = value_shape(scheme := get_scheme(text), tuple(buffers[0].shape) if buffers else ())
     wanted = [(sizes, getattr(sys.modules["torch"], name)) for sizes, name in buffers_of(scheme, shape)]
-    if [(tuple(buffer.shape), buffer.dtype) for buffer in buffers] != wanted:
+    found = [(tuple(buffer.shape), buffer.dtype) for buffer in buffers]
+    for_each_matrix = [*wanted[:2], *((shape[:-2] + sizes, dtype) for sizes, dtype in wanted[2:])]
+    if found not in (wanted, for_each_matrix):
         raise InputError(f"A tensor of {shape} in {scheme} has the buffers {wanted}; pass what quantize gave.")
     return shape
 

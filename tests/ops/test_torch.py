@@ -1,5 +1,8 @@
 """The operations as torch's own."""
 
+import copy
+import io
+import pickle
 import subprocess
 import sys
 
@@ -124,3 +127,40 @@ def test_rows_of_another_library_take_torchs_weights(on_device):
 def test_a_layer_in_place_of_its_weight_is_named():
     with pytest.raises(InputError, match=r"not a Linear; pass its \.weight"):
         ops.matmul(values(3, torch.float16), torch.nn.Linear(64, 8))
+
+
+def test_weights_made_from_numpy_compile_and_are_not_taken_for_each_other():
+    def linear(x, w, dense):
+        return ops.matmul(x, w, bias=bias), ops.matmul(x, dense)
+
+    torch._dynamo.reset()
+    x, bias, dense = values(3, torch.float16), np.arange(8, dtype="f4"), values(5, torch.float16).numpy()
+    first, second = (ops.quantize(values(8).numpy() * factor, "nvfp4") for factor in (1, -3))
+    compiled = torch.compile(linear, fullgraph=True, backend="aot_eager")
+    assert_equal(compiled(x, first, dense), linear(x, first, dense))
+    assert_equal(compiled(x, second, dense), linear(x, second, dense))
+
+
+def saved_by_torch(q):
+    torch.save({"w": q}, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))["w"]
+
+
+@pytest.mark.parametrize("again", [copy.deepcopy, lambda q: pickle.loads(pickle.dumps(q)), saved_by_torch])
+@pytest.mark.parametrize("kind", ["torch", "numpy", "array"])
+def test_a_quantised_tensor_is_copied_pickled_and_saved_as_its_own_kind(kind, again):
+    device, x = get_device("sim"), values(3)
+    make = {"torch": lambda x: x, "numpy": torch.Tensor.numpy, "array": device.array}[kind]
+    q = ops.quantize(make(x), "nvfp4")
+    other, expected = again(q), np.asarray(ops.dequantize(q))
+    ops.quantize(make(x + 1), "nvfp4", out=q)
+    assert (repr(other), other.device, type(other.data)) == (repr(q), device, type(q.data))
+    np.testing.assert_array_equal(np.asarray(ops.dequantize(other)), expected)
+
+
+def test_a_tensor_pickled_on_a_gpu_loads_where_there_is_none(gpu, monkeypatch):
+    q = ops.quantize(values(3).numpy(), "mxfp8", device=gpu)
+    assert pickle.loads(pickle.dumps(q)).device is gpu
+    other = pickle.loads(pickle.dumps(q).replace(b"cuda:0", b"cuda:7"))
+    assert other.device is get_device("sim")
+    np.testing.assert_array_equal(ops.dequantize(other), ops.dequantize(q))
