@@ -1,54 +1,117 @@
-"""How compressed-tensors names and describes quantised weights."""
+"""The table of checkpoint conventions: what each producer calls the tensors that stand for a quantised weight."""
 
-from typing import Any
+from attrs import evolve, frozen
 
-from attrs import frozen
+from ptxgen.checkpoints import packings
+from ptxgen.checkpoints.packings import Packing
 
-from ptxgen.checkpoints.container import Entry
-from ptxgen.formats.schemes import SCHEMES, Scheme
+FLOATS = "F32", "BF16", "F16"
+_BYTES, _POWERS = ("U8", "F4"), ("U8", "F8_E8M0")
 
 
 @frozen
 class Convention:
-    preset: str
+    """One way to store a weight. In the names, `{weight}` is the weight's own name and `{layer}` that of its layer."""
+
+    method: str
+    """The `quant_method` of the model's configuration."""
     format: str
-    settings: dict[str, Any]
+    """The producer's own name for it."""
+    value: str
+    """A scheme's value type. It is empty for packed integers, whose width the configuration gives."""
+    code_dtypes: tuple[str, ...]
+    scale_dtypes: tuple[str, ...] = FLOATS
+    preset: str = ""
+    """The scheme, where there is only one. Otherwise the configuration and the scales' shape give the groups."""
+    codes: str = "{weight}"
+    scales: str = "{weight}_scale"
+    zeros: str = ""
+    tensor_scale: str = ""
+    input_scale: str = "{layer}.input_scale"
+    inverts: bool = False
+    """Whether the tensor scale and the input's scale are stored as their inverses."""
+    shape: str = ""
+    column_groups: str = ""
+    """The tensor that gives each column's group."""
+    packing: Packing = packings.AS_OURS
+    stacks: bool = False
+    """Whether a weight may be a stack of experts, whose name does not end in `.weight`."""
 
-    @property
-    def scheme(self) -> Scheme:
-        return SCHEMES[self.preset].but(layout="plain", recipe="compressed-tensors")
+    def names(self, weight: str) -> dict[str, str]:
+        """Return the name of each tensor that may stand for `weight`, by its field here."""
+        roles = "codes", "scales", "zeros", "tensor_scale", "input_scale", "shape", "column_groups"
+        layer = weight.removesuffix(".weight")
+        return {role: name.format(weight=weight, layer=layer) for role in roles if (name := getattr(self, role))}
 
-    def entries(self, weight: Entry) -> dict[str, Entry]:
-        """What stands for a weight, by the last part of its name: the data, the scales, the inverse tensor scale."""
-        scheme, shape = self.scheme, weight.shape
-        data = Entry.of("u8" if scheme.store == "pairs" else scheme, scheme.data_shape(shape))
-        scale = {"ue8m0": "u8", "f32": "bf16" if weight.dtype == "BF16" else "f32"}.get(scheme.scale, scheme.scale)
-        scales = Entry.of(scale, (1,) if scheme.granularity == (None, None) else scheme.scale_shape(shape))
-        found = {"weight_packed" if scheme.store == "pairs" else "weight": data, "weight_scale": scales}
-        return found | ({"weight_global_scale": Entry.of("f32", (1,))} if scheme.two_level else {})
-
-    def config(self, ignored: list[str]) -> dict[str, Any]:
-        weights = {"num_bits": self.scheme.values.bits, "type": "float", "symmetric": True, "dynamic": False}
-        group = {"targets": ["Linear"], "format": self.format, "weights": weights | self.settings}
-        return {
-            "quant_method": "compressed-tensors",
-            "format": self.format,
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": group | {"input_activations": None, "output_activations": None}},
-            "ignore": ignored,
-        }
+    def weight_of(self, tensor: str) -> str | None:
+        """Return the name of the weight whose scales `tensor` would be, if it would be any's."""
+        stem, ending = self.scales.split("}")
+        weight = tensor.removesuffix(ending) + ".weight" * (stem == "{layer")
+        return weight if tensor.endswith(ending) and (self.stacks or weight.endswith(".weight")) else None
 
 
-_MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-_NVFP4 = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
-CONVENTIONS = {
-    each.preset: each
-    for each in (
-        Convention("nvfp4", "nvfp4-pack-quantized", _NVFP4),
-        Convention("mxfp4", "mxfp4-pack-quantized", _MX),
-        Convention("mxfp8", "mxfp8-quantized", _MX),
-        Convention("fp8", "float-quantized", {"strategy": "tensor"}),
-        Convention("fp8_token", "float-quantized", {"strategy": "channel"}),
-        Convention("fp8_block", "float-quantized", {"strategy": "block", "block_structure": [128, 128]}),
-    )
-}
+_CT, _PACKED, _E4M3 = "compressed-tensors", "{weight}_packed", ("F8_E4M3",)
+_CT_INTEGERS = Convention(_CT, "int-quantized", "q8f", ("I8",), zeros="{weight}_zero_point")
+_AWQ = Convention(
+    "awq",
+    "gemm",
+    "",
+    ("I32",),
+    codes="{layer}.qweight",
+    scales="{layer}.scales",
+    zeros="{layer}.qzeros",
+    packing=packings.AWQ,
+)
+_GPTQ = evolve(_AWQ, method="gptq", column_groups="{layer}.g_idx")
+
+CONVENTIONS = (
+    Convention(
+        _CT,
+        "nvfp4-pack-quantized",
+        "e2m1",
+        _BYTES,
+        _E4M3,
+        "nvfp4",
+        codes=_PACKED,
+        tensor_scale="{weight}_global_scale",
+        input_scale="{layer}.input_global_scale",
+        inverts=True,
+    ),
+    Convention(_CT, "mxfp4-pack-quantized", "e2m1", _BYTES, _POWERS, "mxfp4", codes=_PACKED),
+    Convention(_CT, "mxfp8-quantized", "e4m3", _E4M3, _POWERS, "mxfp8"),
+    Convention(_CT, "float-quantized", "e4m3", _E4M3),
+    _CT_INTEGERS,
+    evolve(
+        _CT_INTEGERS,
+        format="pack-quantized",
+        value="",
+        code_dtypes=("I32",),
+        codes=_PACKED,
+        shape="{weight}_shape",
+        column_groups="{weight}_g_idx",
+        packing=packings.COMPRESSED_TENSORS,
+    ),
+    Convention("modelopt", "NVFP4", "e2m1", _BYTES, _E4M3, "nvfp4", tensor_scale="{weight}_scale_2"),
+    Convention("modelopt", "FP8", "e4m3", _E4M3),
+    Convention("fp8", "blocks", "e4m3", _E4M3, (*FLOATS, *_POWERS), scales="{weight}_scale_inv", stacks=True),
+    Convention("fp8", "tensors", "e4m3", _E4M3),
+    Convention(
+        "mxfp4",
+        "blocks",
+        "e2m1",
+        _BYTES,
+        _POWERS,
+        "mxfp4",
+        codes="{weight}_blocks",
+        scales="{weight}_scales",
+        stacks=True,
+    ),
+    _AWQ,
+    evolve(_GPTQ, format="gptq", packing=packings.GPTQ),
+    evolve(_GPTQ, format="gptq_v2", packing=packings.GPTQ_V2),
+)
+
+
+def formats_of(method: str) -> dict[str, Convention]:
+    """Return a producer's conventions by its names for them."""
+    return {each.format: each for each in CONVENTIONS if each.method == method}

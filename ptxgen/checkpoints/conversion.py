@@ -1,4 +1,4 @@
-"""Writing a model as a compressed-tensors checkpoint, a tensor at a time."""
+"""Writing a model as a quantised checkpoint, a tensor at a time."""
 
 import json
 import math
@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 
 from ptxgen import formats, ops
 from ptxgen.checkpoints.container import Entry, Stored, Writer
-from ptxgen.checkpoints.conventions import CONVENTIONS, Convention
+from ptxgen.checkpoints.conventions import CONVENTIONS
 from ptxgen.checkpoints.drafts import drafted, free_folder
-from ptxgen.checkpoints.selection import fused_with, layer_of, reason_to_skip
+from ptxgen.checkpoints.outputs import OUTPUTS, WITH_EXPERTS, Output
+from ptxgen.checkpoints.selection import fused_with, is_expert, layer_of, reason_to_skip
+from ptxgen.checkpoints.settings import MODELOPT_FILE
 from ptxgen.checkpoints.source import CONFIG, INDEX, Model, require_all_shards
 from ptxgen.errors import InputError, unknown
 from ptxgen.ops.cast import largest_magnitude
@@ -24,10 +26,14 @@ from ptxgen.runtime.device import Device
 from ptxgen.runtime.select import get_device
 
 _ROWS_AT_ONCE = 1024
+_UNIT_SCALE = 448.0 * 6
+"""The largest magnitude that gives NVFP4 a tensor scale of 1."""
+_WORST_EXPERT = 0.15
+"""The most error that an expert may have for lack of a tensor scale. With one, NVFP4's is about 0.095."""
 
 
 class Layer(NamedTuple):
-    """`error` is the norm of what quantising changed, over that of the weight."""
+    """A quantised layer. `error` is the norm of what quantising changed, divided by the norm of the weight."""
 
     name: str
     shape: tuple[int, ...]
@@ -35,6 +41,8 @@ class Layer(NamedTuple):
 
 
 class Summary(NamedTuple):
+    """What `quantize` did. The sizes are those of all the model's tensors."""
+
     layers: list[Layer]
     skipped: dict[str, str]
     """Each tensor of two or more axes that was copied as it was, and why."""
@@ -51,29 +59,38 @@ def quantize(
     device: Device | str | None = None,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Summary:
-    """Quantise a model's linear layers into a new folder. `skip` has shell patterns of others to keep."""
-    if (convention := CONVENTIONS.get(str(scheme).lower())) is None:
-        raise unknown("scheme for a checkpoint", scheme, CONVENTIONS)
+    """Quantise a model's linear layers, and write it into the new or empty folder `output`.
+
+    `model` is a safetensors file, a folder or a hub name. `skip` holds shell patterns of layers to keep as they are,
+    and `progress` is called with the bytes read so far and in all. Returns the quantised `layers` with their errors,
+    the tensors that were `skipped` and why, and `bytes_before` and `bytes_after`.
+    """
+    if (written := OUTPUTS.get(str(scheme).lower())) is None:
+        raise unknown("scheme for a checkpoint", scheme, OUTPUTS)
     folder = free_folder(output)
     source, skip = Model.find(model), [skip] if isinstance(skip, str) else skip
     if os.path.isfile(path := Path(os.path.expanduser(model))):
         require_all_shards([path])
-    scales = (name for name in source.tensors if name.endswith((".weight_scale", ".weight_scale_inv", ".qweight")))
-    if "quantization_config" in source.config or any(scales):
+    if _is_quantized(source):
         raise InputError(f"{model} is quantised already; start from the original weights.")
-    reasons = {name: reason_to_skip(name, stored.entry, convention, skip) for name, stored in source.tensors.items()}
+    reasons = {name: reason_to_skip(name, x.entry, written.scheme, skip) for name, x in source.tensors.items()}
     skipped = {name: why for name, why in reasons.items() if why and len(source.tensors[name].entry.shape) > 1}
     if all(reasons.values()):
         listed = "".join(f"\n  {name}: {why}" for name, why in list(skipped.items())[:10])
         raise InputError(f"No tensor of {model} fits {scheme}: it takes matrices of floats named LAYER.weight.{listed}")
 
-    job = _Job(source, convention, [name for name, why in reasons.items() if not why], get_device(device), progress)
+    if any(is_expert(name) and not why for name, why in reasons.items()):
+        if written.preset not in WITH_EXPERTS:
+            raise InputError(f"transformers cannot load experts in {scheme}; use {', '.join(WITH_EXPERTS)}.")
+        written = WITH_EXPERTS[written.preset]
+
+    job = _Job(source, written, [name for name, why in reasons.items() if not why], get_device(device), progress)
     ignored = {layer_of(name, source.tensors[name].entry) for name in skipped} | {"lm_head"}
     with drafted(folder) as draft:
         files = job.write_shards(draft)
         for path in source.companions:
             shutil.copyfile(path, draft / path.name)
-        config = source.config | {"quantization_config": convention.config(sorted(filter(None, ignored)))}
+        config = source.config | {"quantization_config": written.config(sorted(filter(None, ignored)))}
         (draft / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         if len(set(files.values())) > 1:
             index = {"metadata": {"total_size": job.written}, "weight_map": files}
@@ -81,11 +98,18 @@ def quantize(
     return Summary(job.layers, skipped, job.total, job.written)
 
 
+def _is_quantized(source: Model) -> bool:
+    weights = ((each, each.weight_of(name)) for each in CONVENTIONS for name in source.tensors)
+    has_codes = any(name and each.names(name)["codes"] in source.tensors for each, name in weights)
+    is_modelopt = any(path.name == MODELOPT_FILE for path in source.companions)
+    return bool(source.config.get("quantization_config")) or is_modelopt or has_codes
+
+
 class _Job:
     def __init__(
-        self, source: Model, convention: Convention, chosen: list[str], device: Device, progress: Callable[..., object]
+        self, source: Model, output: Output, chosen: list[str], device: Device, progress: Callable[..., object]
     ) -> None:
-        self._tensors, self._convention, self._device, self._progress = source.tensors, convention, device, progress
+        self._tensors, self._output, self._device, self._progress = source.tensors, output, device, progress
         self._chosen = {name: fused_with(name.removesuffix(".weight")) for name in chosen}
         self._largest = cache(lambda name: largest_magnitude(self._finite(name), device))
         self.layers: list[Layer] = []
@@ -94,11 +118,10 @@ class _Job:
     def _entries(self, name: str) -> dict[str, Entry]:
         if name not in self._chosen:
             return {name: self._tensors[name].entry}
-        parts = self._convention.entries(self._tensors[name].entry)
-        return {name.removesuffix("weight") + part: entry for part, entry in parts.items()}
+        return self._output.entries(name, self._tensors[name].entry)
 
     def write_shards(self, folder: Path) -> dict[str, str]:
-        """One for each of the source's. Gives the file of each tensor."""
+        """Write a shard for each of the source's, and return the file's name for each tensor."""
         shards: dict[Path, dict[str, Stored]] = {}
         for name, stored in self._tensors.items():
             shards.setdefault(stored.path, {})[name] = stored
@@ -125,15 +148,25 @@ class _Job:
         return weight
 
     def _quantize(self, name: str, writer: Writer) -> None:
-        weight, scheme = self._finite(name), self._convention.scheme
+        weight, scheme = self._finite(name), self._output.scheme
+        # transformers ignores the tensor scale of an expert, so that must be 1.
+        is_unscaled = scheme.two_level and is_expert(name)
         kin = [other for other, group in self._chosen.items() if group == self._chosen[name]]
-        shared = max(map(self._largest, kin)) if scheme.two_level and len(kin) > 1 else None
-        q = ops.quantize(weight, scheme, absmax=shared, device=self._device)
+        largest = _UNIT_SCALE if is_unscaled else max(map(self._largest, kin)) if scheme.two_level and kin[1:] else None
+        # The recipe computes in the weight's own type, and in f16 the scales of small weights overflow or vanish.
+        weight = weight.astype(np.float32) if weight.dtype == np.float16 or is_unscaled else weight
+        q = ops.quantize(weight, scheme, absmax=largest, device=self._device)
+        error = _error(weight, ops.dequantize(q))
+        if is_unscaled and error > _WORST_EXPERT:
+            raise InputError(
+                f"{name} would be off by {error:.0%}: transformers ignores an expert's tensor scale, and these weights "
+                "need one. Use mxfp4 or fp8, or quantise the loaded model with ptxgen.nn.quantize_."
+            )
         parts = [q.data, q.stored_scales, *(buffer.numpy()[1:] for buffer in q._buffers[2:])]
         for (new, entry), part in zip(self._entries(name).items(), parts, strict=True):
             wanted = formats.to_numpy(formats.from_safetensors(entry.dtype))
             writer.write(new, part.astype(wanted) if part.dtype == np.float32 else part)
-        self.layers.append(Layer(name.removesuffix(".weight"), weight.shape, _error(weight, ops.dequantize(q))))
+        self.layers.append(Layer(name.removesuffix(".weight"), weight.shape, error))
 
 
 def _error(weight: NDArray[Any], restored: NDArray[Any]) -> float:

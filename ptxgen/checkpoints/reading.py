@@ -2,37 +2,59 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from ptxgen.checkpoints.activations import Activations
 from ptxgen.checkpoints.container import Entry
-from ptxgen.checkpoints.conventions import CONVENTIONS
+from ptxgen.checkpoints.conventions import CONVENTIONS, FLOATS, Convention
+from ptxgen.checkpoints.settings import Settings
 from ptxgen.checkpoints.source import Model
+from ptxgen.checkpoints.stored import StoredWeight
 from ptxgen.errors import InputError
 from ptxgen.formats.names import FloatName
-from ptxgen.formats.schemes import SCHEMES, Scheme
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.runtime.device import Device
 
-_PARTS = "weight_packed", "weight_scale", "weight_global_scale", "weight_scale_2"
 _DTYPES: dict[object, FloatName] = {"float32": "f32", "float16": "f16"}
+_NO_PARAMETER = re.compile(
+    r"\.((input|input_global|[qkv]|kv|prob)_scale|(input|[qkv])_zero_point|rotary_emb\.inv_freq)$"
+)
+"""The scales of layers' inputs and of a quantised cache, and the rotary frequencies that older models stored."""
 
 
 class Checkpoint(Mapping[str, Any]):
-    """From a safetensors file, a folder or a hub name. Each tensor is read when it is asked for.
+    """A model's tensors by name, from a safetensors file, a folder or a hub name. Each is read when it is asked for.
 
-    `LAYER.weight` is a `QuantizedTensor` on `device` where it is stored quantised, and all else a NumPy array.
+    A quantised weight is one `QuantizedTensor` on `device`, under the name that it has in the original model, and every
+    other tensor is a NumPy array. `config` holds the model's `config.json`. A model that is quantised in a way that is
+    not implemented is refused here, before any tensor is read.
     """
 
     def __init__(self, model: str | os.PathLike[str], *, device: Device | str | None = None) -> None:
         self._source = source = Model.find(model)
         self.config, self._tensors, self._device = source.config, source.tensors, device
-        self._layers = {name.removesuffix(".weight_scale") for name in self._tensors if name.endswith(".weight_scale")}
-        parts = {f"{layer}.{part}": f"{layer}.weight" for layer in self._layers for part in _PARTS}
+        self._settings = Settings.of(source)
+        self._candidates = self._quantized_weights()
+        parts = {
+            part: name
+            for name, conventions in self._candidates.items()
+            for convention in conventions
+            for role, part in convention.names(name).items()
+            if role != "input_scale"
+        }
         self._names = dict.fromkeys(parts.get(name, name) for name in self._tensors)
+
+    def _quantized_weights(self) -> dict[str, list[Convention]]:
+        """Find each weight that has scales, and the conventions that would name them so."""
+        found: dict[str, list[Convention]] = {}
+        for convention in CONVENTIONS:
+            for name in filter(None, map(convention.weight_of, self._tensors)):
+                if convention.names(name)["codes"] in self._tensors or convention.scales == "{weight}_scale":
+                    found.setdefault(name, []).append(convention)
+        return found
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -44,61 +66,56 @@ class Checkpoint(Mapping[str, Any]):
         return name in self._names
 
     def __getitem__(self, name: str) -> Any:
+        with self._weight(name) as weight:
+            if weight:
+                dtype = _DTYPES.get(str(self.config.get("dtype") or self.config.get("torch_dtype")), "bf16")
+                q = QuantizedTensor.from_parts(*weight.read(), dtype=dtype, device=self._device)
+                return q.with_layout(weight.scheme.layout)
+        return self._tensors[name].read()
+
+    def activations(self, name: str) -> Activations | None:
+        """Return how the checkpoint quantises the input of the weight `name`, or None if it leaves it in 16 bits.
+
+        The result has the `scheme`, and any calibrated `global_scale` or `absmax`; its `quantize(x)` applies them.
+        """
+        with self._weight(name) as weight:
+            return weight.activations() if weight else None
+
+    @contextmanager
+    def _weight(self, name: str) -> Iterator[StoredWeight | None]:
+        """Give a quantised weight as the headers describe it, or None for a plain tensor. Errors get its name."""
         if name not in self._names:
             raise KeyError(name)
-        if not name.endswith(".weight") or (layer := name.removesuffix(".weight")) not in self._layers:
-            return self._tensors[name].read()
+        settings = self._settings
         try:
-            return self._quantized(layer)
+            if name in self._candidates:
+                allowed = [each for each in self._candidates[name] if each in settings.conventions]
+                if not allowed:
+                    method = self._candidates[name][0].method
+                    raise InputError(f"Its tensors are named as {method} names them, and no config.json says so.")
+                yield StoredWeight(name, self._tensors, allowed, settings.rule_for(name.removesuffix(".weight")))
+            elif settings.method and name.endswith(".weight") and self._tensors[name].entry.dtype not in FLOATS:
+                raise InputError(f"It is {self._tensors[name].entry.dtype}, and the model's files lack its scales.")
+            else:
+                yield None
         except InputError as error:
             raise InputError(f"Cannot load {name}: {error}") from None
 
     def _on(self, device: Device) -> "Checkpoint":
-        """The same files, for another device."""
+        """Return the same files for another device."""
         other = copy.copy(self)
         other._device = device
         return other
 
-    def _stored(self, name: str) -> list[Entry]:
-        """What the headers say of a tensor, or of each part of a quantised one."""
-        layer = name.removesuffix(".weight")
-        names = [name, *(f"{layer}.{part}" for part in _PARTS if layer in self._layers)]
-        return [self._tensors[each].entry for each in names if each in self._tensors]
+    def _described(self, name: str) -> StoredWeight | Entry:
+        """Return what the headers say of a tensor. Either kind has the `shape` of its values."""
+        with self._weight(name) as weight:
+            return weight or self._tensors[name].entry
 
-    def _part(self, layer: str, *names: str) -> NDArray[Any] | None:
-        return next((self._tensors[key].read() for name in names if (key := f"{layer}.{name}") in self._tensors), None)
+    def _left_over(self, used: Collection[str]) -> list[str]:
+        """Return the names of the tensors that are not `used`, and without which the model would be another one."""
 
-    def _quantized(self, layer: str) -> QuantizedTensor:
-        data, scales = self._part(layer, "weight_packed", "weight"), self._part(layer, "weight_scale")
-        if data is None or scales is None or data.ndim != 2 or f"{layer}.pre_quant_scale" in self._tensors:
-            raise InputError("Its data is missing or is no matrix, or its input is rescaled, which is not supported.")
-        scheme = _scheme(data, scales)
-        if scheme.scale == "f32":
-            scales = scales.astype(np.float32).reshape(scheme.scale_shape(data.shape))
-        outer = self._tensor_scale(layer) if scheme.two_level else None
-        dtype = _DTYPES.get(self.config.get("dtype") or self.config.get("torch_dtype"), "bf16")
-        plain = scheme.but(layout="plain")
-        q = QuantizedTensor.from_parts(plain, data, scales, outer, dtype=dtype, device=self._device)
-        return q.with_layout(scheme.layout)
+        def is_filler(name: str) -> bool:  # AutoGPTQ gives each layer a bias, if only of zeros.
+            return self._settings.method == "gptq" and name.endswith(".bias") and not self[name].any()
 
-    def _tensor_scale(self, layer: str) -> np.float32:
-        """ModelOpt stores it, and compressed-tensors its inverse."""
-        scale, inverse = self._part(layer, "weight_scale_2"), self._part(layer, "weight_global_scale")
-        given = inverse if scale is None else scale
-        if given is None or given.size != 1 or not 0 < (number := np.float32(given.item())) < np.inf:
-            raise InputError("NVFP4 needs one positive weight_global_scale or weight_scale_2.")
-        return 1 / number if scale is None else number
-
-
-def _scheme(data: NDArray[Any], scales: NDArray[Any]) -> Scheme:
-    """Told by the dtypes and shapes, which a bare file has too."""
-    is_fp4 = data.dtype.name == "uint8" or bool(data.dtype.names)
-    shape = (len(data), data.shape[1] * (1 + is_fp4))
-    kind = {"float8_e4m3fn": "ue4m3", "uint8": "ue8m0", "float8_e8m0fnu": "ue8m0"}.get(scales.dtype.name, "f32")
-    value = "e2m1" if is_fp4 else "e4m3" if data.dtype.name == "float8_e4m3fn" else None
-    for scheme in (SCHEMES[name] for name in CONVENTIONS):
-        wanted = scheme.scale_shape(shape)
-        if (scheme.value, scheme.scale) == (value, kind) and wanted == (*scales.shape, 1, 1)[: max(2, scales.ndim)]:
-            return scheme
-    found = f"{data.shape} of {data.dtype} with scales {scales.shape} of {scales.dtype}"
-    raise InputError(f"It is {found}, which is none of {', '.join(CONVENTIONS)}.")
+        return sorted(x for x in self._names if x not in used and not _NO_PARAMETER.search(x) and not is_filler(x))

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 
 from ptxgen.checkpoints.container import Entry
-from ptxgen.checkpoints.conventions import Convention
+from ptxgen.checkpoints.conventions import FLOATS
+from ptxgen.formats.schemes import Scheme
 
 _KEPT = {
     "an embedding or the output layer": r"embed|(\b|_)emb(\b|_)|\b(wte|wpe|shared|lm_head|\w*attention_bias)$",
@@ -16,27 +17,33 @@ _FUSED = r"\.[qkv]_proj$", r"\.(gate|up)_proj$", r"\.w[13]$"
 
 
 def layer_of(name: str, entry: Entry) -> str | None:
-    """If a tensor may be a linear layer's weight."""
+    """Return the layer's name, if the tensor may be a linear layer's weight."""
     return name.removesuffix(".weight") if name.endswith(".weight") and len(entry.shape) == 2 else None
 
 
-def reason_to_skip(name: str, entry: Entry, convention: Convention, patterns: Sequence[str]) -> str | None:
+def reason_to_skip(name: str, entry: Entry, scheme: Scheme, patterns: Sequence[str]) -> str | None:
+    """Return why a tensor stays as it is, or None if it is to be quantised."""
     if (layer := layer_of(name, entry)) is None:
         return "not the weight of a linear layer"
     if any(fnmatch.fnmatchcase(each, pattern) for pattern in patterns for each in (layer, name)):
         return "asked for"
     if kept := next((reason for reason, pattern in _KEPT.items() if re.search(pattern, layer)), None):
         return kept
-    if entry.dtype not in ("BF16", "F16", "F32") or not entry.size:
+    if entry.dtype not in FLOATS or not entry.size:
         return f"it holds {entry.dtype if entry.size else 'nothing'}"
-    block_rows, group = convention.scheme.granularity
+    block_rows, group = scheme.granularity
     if block_rows == 1 and group and entry.shape[1] % group:
         return f"its width of {entry.shape[1]} is not a multiple of {group}"
     return None
 
 
+def is_expert(name: str) -> bool:
+    """Whether a tensor belongs to one of a layer's numbered experts."""
+    return bool(re.search(r"(^|\.)experts\.\d+\.", name))
+
+
 def fused_with(layer: str) -> str:
-    """The same for the layers that servers such as vLLM run as one product, which must share their tensor scale."""
+    """Return a key that layers share if servers such as vLLM run them as one product, with one tensor scale."""
     return next(
         (re.sub(pattern, f".{number}", layer) for number, pattern in enumerate(_FUSED) if re.search(pattern, layer)),
         layer,

@@ -23,7 +23,7 @@ def quantize(
     device: DeviceName = None,
     as_json: AsJson = False,
 ) -> None:
-    """Quantise a model's linear layers into a compressed-tensors checkpoint, and show the error of each."""
+    """Quantise a model's linear layers into a checkpoint that transformers loads, and show the error of each."""
     from ptxgen import checkpoints
 
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the draft is removed.

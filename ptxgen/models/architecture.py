@@ -1,7 +1,7 @@
 """What a model's configuration says of its layers. A setting that would change them and is not built is refused."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 
 from ptxgen.errors import InputError
 
-FAMILIES = "llama", "qwen3"
+FAMILIES = "llama", "mistral", "qwen2", "qwen3"
 HEAD_SIZES = 64, 128
 
 _ONLY = {
     "attention_bias": False,
     "mlp_bias": False,
     "hidden_act": "silu",
-    "use_sliding_window": False,
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "is_causal": True,
@@ -40,6 +39,8 @@ def _number(settings: Mapping[str, Any], name: str, kind: type, default: float |
 
 @frozen
 class Architecture:
+    """The sizes and settings of a decoder's layers."""
+
     layers: int
     hidden: int
     intermediate: int
@@ -51,6 +52,11 @@ class Architecture:
     eps: float
     norms_heads: bool
     """Whether each head of q and of k has an RMS norm, as in Qwen3."""
+    biases_qkv: bool
+    """Whether the q, k and v projections add a bias, as in Qwen2."""
+    window: int | None
+    windowed: Collection[int]
+    """The layers in which a token attends to the last `window` tokens alone."""
     tied: bool
     frequencies: tuple[float, ...]
     """Of the rotary embedding, in radians for each position."""
@@ -60,16 +66,12 @@ class Architecture:
         if not config:
             raise InputError("The model has no config.json; give its folder or its name on the hub.")
         if (family := config.get("model_type")) not in FAMILIES:
-            raise _refuse("model_type", family, " and ".join(FAMILIES))
+            raise _refuse("model_type", family, ", ".join(FAMILIES))
         for name, only in _ONLY.items():
             if config.get(name) not in (None, only):
                 raise _refuse(name, config[name], f"{only!r} alone")
-        if config.get("sliding_window") and config.get("use_sliding_window") is not False:
-            raise _refuse("sliding_window", config["sliding_window"], "attention over the whole context")
-        if (kinds := config.get("layer_types")) and kinds != ["full_attention"] * len(
-            kinds if isinstance(kinds, list) else ""
-        ):
-            raise _refuse("layer_types", kinds, '"full_attention" alone')
+        layers = _number(config, "num_hidden_layers", int)
+        window, windowed = _windows(config, layers)
         hidden, heads = _number(config, "hidden_size", int), _number(config, "num_attention_heads", int)
         kv_heads = _number(config, "num_key_value_heads", int, heads)
         if (head := _number(config, "head_dim", int, 128 if family == "qwen3" else hidden // heads)) not in HEAD_SIZES:
@@ -80,7 +82,7 @@ class Architecture:
         for name in (name for name, size in sizes.items() if size % 16):
             raise _refuse(name, sizes[name], "multiples of 16")
         return cls(
-            layers=_number(config, "num_hidden_layers", int),
+            layers=layers,
             hidden=hidden,
             intermediate=sizes["intermediate_size"],
             heads=heads,
@@ -90,14 +92,21 @@ class Architecture:
             context=_number(config, "max_position_embeddings", int),
             eps=_number(config, "rms_norm_eps", float, 1e-6),
             norms_heads=family == "qwen3",
+            biases_qkv=family == "qwen2",
+            window=window,
+            windowed=windowed,
             tied=bool(config.get("tie_word_embeddings")),
             frequencies=tuple(_frequencies(config, head).tolist()),
         )
 
+    def window_of(self, layer: int) -> int | None:
+        """Return a layer's sliding window, or None if it attends to the whole context."""
+        return self.window if layer in self.windowed else None
+
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
-        """By the middle of each weight's name."""
+        """Return the shape of each of a layer's tensors, by its name within the layer."""
         queries, keys = self.heads * self.head, self.kv_heads * self.head
-        return {
+        weights = {
             "input_layernorm": (self.hidden,),
             "self_attn.q_proj": (queries, self.hidden),
             "self_attn.k_proj": (keys, self.hidden),
@@ -109,10 +118,30 @@ class Architecture:
             "mlp.up_proj": (self.intermediate, self.hidden),
             "mlp.down_proj": (self.hidden, self.intermediate),
         }
+        biases = {
+            f"self_attn.{name}_proj.bias": weights[f"self_attn.{name}_proj"][:1] for name in "qkv" * self.biases_qkv
+        }
+        return {f"{name}.weight": shape for name, shape in weights.items()} | biases
+
+
+def _windows(config: Mapping[str, Any], layers: int) -> tuple[int | None, Collection[int]]:
+    """Return the sliding window and the layers that have it, with the defaults of `transformers`."""
+    family, kinds, size = config["model_type"], config.get("layer_types"), config.get("sliding_window", 4096)
+    if family == "llama" and config.get("sliding_window") and config.get("use_sliding_window") is not False:
+        raise _refuse("sliding_window", size, "a llama with attention over the whole context")
+    is_on = size is not None and (family == "mistral" or (family != "llama" and config.get("use_sliding_window")))
+    window = _number(config, "sliding_window", int, size) if is_on else None
+    if not kinds:
+        first = 0 if family == "mistral" else config.get("max_window_layers", 28)
+        return window, range(first and _number(config, "max_window_layers", int, first), layers) if is_on else ()
+    known = ["sliding_attention"] * bool(is_on) + ["full_attention"] * (family != "mistral" or not is_on)
+    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in known for kind in kinds):
+        raise _refuse("layer_types", kinds, f"{layers} layers of {' or '.join(known)} with these settings")
+    return window, tuple(number for number, kind in enumerate(kinds) if kind == "sliding_attention")
 
 
 def _frequencies(config: Mapping[str, Any], head: int) -> NDArray[Any]:
-    """Newer configurations have `rope_parameters`, and older ones `rope_theta` and `rope_scaling`."""
+    """Return the rotary frequencies, from `rope_parameters` or, in older models, `rope_theta` and `rope_scaling`."""
     name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = config.get(name) or {}
     kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else None

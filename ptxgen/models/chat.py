@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ptxgen.checkpoints import Checkpoint
-from ptxgen.checkpoints.source import read_json
+from ptxgen.checkpoints.source import Model, read_json
 from ptxgen.errors import InputError
 from ptxgen.files import read_text
 from ptxgen.models.template import Failure, render
@@ -43,8 +43,8 @@ class Chat:
             raise InputError(f"Text needs the package {error.name}; install ptxgen's `models` extra.") from None
         if not (release := tokenizers.__version__).startswith("0."):
             raise InputError(f'tokenizers {release} has another interface; run pip install "tokenizers<1".')
-        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
-        files = {path.name: path for path in checkpoint._source.companions}
+        found = model._source if isinstance(model, Checkpoint) else Model.find(model)
+        files = {path.name: path for path in found.companions}
         if _TOKENIZER not in files:
             raise InputError(f"The model has no {_TOKENIZER}; save its tokeniser beside it, with transformers.")
         text = read_text(files[_TOKENIZER])
@@ -69,7 +69,7 @@ class Chat:
                 (x.get("template") for x in template if isinstance(x, dict) and x.get("name") == "default"), None
             )
         self._template = template if isinstance(template, str) else None
-        ends = [source.get("eos_token_id") for source in (checkpoint.config, settings("generation_config.json"))]
+        ends = [source.get("eos_token_id") for source in (found.config, settings("generation_config.json"))]
         ends.append(self._tokenizer.token_to_id(self._special.get("eos_token", "")))
         self.stop = frozenset(
             x for end in ends for x in (end if isinstance(end, list) else [end]) if isinstance(x, int)

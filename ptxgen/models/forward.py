@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ptxgen import ops
-from ptxgen.formats.schemes import get_scheme
+from ptxgen.checkpoints.activations import Activations
+from ptxgen.errors import InputError
 from ptxgen.isa.table import exists_on
 from ptxgen.models.architecture import Architecture
 from ptxgen.models.weights import Layer, Matrix, Norm, Weights
@@ -43,6 +44,9 @@ class Forward:
         self, architecture: Architecture, weights: Weights, context: int, device: Device, *, narrow_prefill: bool
     ) -> None:
         self._sizes, self._weights = architecture, weights
+        self._target, self._as_calibrated = device.target, narrow_prefill
+        if architecture.windowed and (architecture.window or context) < context:
+            raise InputError(f"The model's sliding_window is {architecture.window}; use a context of no more.")
         self._narrows = narrow_prefill and exists_on(MmaAtom("m16n8k64.e2m1.4X.ue4m3").spelling, device.target)
         shape = 1, *cache_shape(architecture, context)
         self._caches = [(device.empty(shape, _BF16), device.empty(shape, _BF16)) for _ in weights.layers]
@@ -53,20 +57,40 @@ class Forward:
         self._workspace.holding(0, _COUNTERS_PER_SM * chip_of(device).sms)
         self.position, self.token = device.zeros(1, "u32"), device.zeros(1, "s32")
 
-    def _scheme_for(self, weight: Matrix, tokens: int) -> str | None:
-        """The scheme in which rows meet this weight on block-scaled tensor cores; None if they stay bf16."""
-        if not (self._narrows and tokens > 1 and isinstance(weight, QuantizedTensor)):
-            return None
-        return ("nvfp4" if weight.scheme.two_level else "mxfp8") if weight.scheme.layout == "interleaved" else None
+    def _activations(self, weight: Matrix, norm: Norm | None, stated: Activations | None) -> Activations | None:
+        """Return how a prompt's rows are quantised for a weight, or None if they stay bf16.
 
-    def _product(self, x: Any, weight: Matrix, norm: Norm | None = None, dtype: str = "bf16", **more: Any) -> Array:
+        The checkpoint's own way comes first, wherever the tensor cores take it.
+        """
+        if not isinstance(weight, QuantizedTensor):
+            return None
+        if stated and self._as_calibrated and stated.is_native(weight.scheme, weight.shape, self._target):
+            return stated
+        if not self._narrows or weight.scheme.layout != "interleaved":
+            return None
+        return (
+            Activations("nvfp4", norm and self._tensor_scales.get(norm))
+            if weight.scheme.two_level
+            else Activations("mxfp8")
+        )
+
+    def _product(
+        self,
+        x: Any,
+        weight: Matrix,
+        norm: Norm | None = None,
+        dtype: str = "bf16",
+        stated: Activations | None = None,
+        **more: Any,
+    ) -> Array:
         """`x @ weight.T`, after a norm of x if one is given. `more` is the rest of the epilogue."""
-        scheme, eps = self._scheme_for(weight, x.shape[0]), self._sizes.eps
-        if scheme and norm:
-            scale = self._tensor_scales.get(norm) if get_scheme(scheme).two_level else None
-            x = ops.rmsnorm(x, norm.weight, eps=eps, out_scheme=scheme, global_scale=scale)
-        elif scheme:
-            x = ops.quantize(x, scheme)
+        rows, eps = self._activations(weight, norm, stated) if x.shape[0] > 1 else None, self._sizes.eps
+        if rows and norm:
+            x = ops.rmsnorm(
+                x, norm.weight, eps=eps, out_scheme=rows.scheme, global_scale=rows.global_scale, absmax=rows.absmax
+            )
+        elif rows:
+            x = rows.quantize(x)
         elif norm:
             more |= {"norm_weight": norm.weight, "eps": eps}
         return run_matmul(x, weight, Epilogue(**more), Wanted(dtype))
@@ -84,10 +108,12 @@ class Forward:
 
     def layer(self, x: Array, number: int) -> Array:
         layer = self._weights.layers[number]
-        qkv = self._product(x, layer.qkv, layer.attention_norm)
-        x = self._product(self._attend(qkv, layer, self._caches[number]), layer.out, residual=x)
-        hidden = self._product(x, layer.gate, layer.ffn_norm, activation="silu", up=layer.up)
-        return self._product(hidden, layer.down, residual=x)
+        qkv = self._product(x, layer.qkv, layer.attention_norm, stated=layer.inputs.qkv, bias=layer.qkv_bias)
+        x = self._product(
+            self._attend(qkv, layer, self._caches[number]), layer.out, stated=layer.inputs.out, residual=x
+        )
+        hidden = self._product(x, layer.gate, layer.ffn_norm, stated=layer.inputs.gate, activation="silu", up=layer.up)
+        return self._product(hidden, layer.down, stated=layer.inputs.down, residual=x)
 
     def run(self, ids: Array, sampling: Sampling) -> Array:
         """Take the tokens `ids` through the model, and return the logits of what follows the last."""

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from ptxgen import ops
 from ptxgen.checkpoints import Checkpoint
+from ptxgen.checkpoints.activations import Activations
+from ptxgen.checkpoints.stored import StoredWeight
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import float_name
 from ptxgen.formats.schemes import SCHEMES, Scheme
@@ -27,10 +29,19 @@ _NVFP4_BYTES = 1 / 2 + 1 / 16
 
 
 class Norm(NamedTuple):
-    """`scale` is a tensor scale of NVFP4 that no result can pass, since none is over sqrt(width) times its weight."""
+    """An RMS norm. `scale` is an NVFP4 tensor scale for its largest possible result: sqrt(width) times its weight."""
 
     weight: Array
     scale: Array
+
+
+class Inputs(NamedTuple):
+    """How the checkpoint quantises the input of each of a layer's products; None where it does not."""
+
+    qkv: Activations | None
+    out: Activations | None
+    gate: Activations | None
+    down: Activations | None
 
 
 class Layer(NamedTuple):
@@ -42,6 +53,8 @@ class Layer(NamedTuple):
     gate: Matrix
     up: Matrix
     down: Matrix
+    qkv_bias: Array | None
+    inputs: Inputs
 
 
 class Weights(NamedTuple):
@@ -64,41 +77,42 @@ def _shapes(checkpoint: Checkpoint, architecture: Architecture) -> Iterator[tupl
     yield from ((name, (architecture.vocabulary, architecture.hidden)) for name in _tables(checkpoint, architecture))
     yield FINAL_NORM, (architecture.hidden,)
     for number in range(architecture.layers):
-        yield from (
-            (f"model.layers.{number}.{name}.weight", shape) for name, shape in architecture.layer_shapes().items()
-        )
+        yield from ((f"model.layers.{number}.{name}", shape) for name, shape in architecture.layer_shapes().items())
 
 
 def checked_bytes(checkpoint: Checkpoint, architecture: Architecture, weights: str | None) -> int:
-    """What they will take on a device. It reads the files' headers alone, and refuses what does not fit the layers."""
-    total, unused = 0.0, set(checkpoint)
+    """Return the bytes that the weights will take on a device, from the files' headers. Refuse any that do not fit."""
+    total, used = 0.0, set()
     for name, shape in _shapes(checkpoint, architecture):
         if name not in checkpoint:
             raise InputError(f"The model's files lack {name}, which its config.json calls for.")
-        unused.discard(name)
-        stored, is_linear = checkpoint._stored(name), ".layers." in name and len(shape) == 2
-        if len(stored) > 1:
+        used.add(name)
+        stored, is_linear = checkpoint._described(name), ".layers." in name and len(shape) == 2
+        if stored.shape != shape:
+            raise InputError(f"{name} is {stored.shape}, and the model's config.json makes it {shape}.")
+        if isinstance(stored, StoredWeight):
             if weights == "bf16" or not (is_linear or (name == OUTPUT and EMBEDDING in checkpoint)):
                 way_out = "leave out the choice of weights" if is_linear else "start from a model where it is not"
                 raise InputError(f"{name} is stored quantised; {way_out}.")
-            total += sum(entry.size for entry in stored)
-        elif stored[0].shape != shape:
-            raise InputError(f"{name} is {stored[0].shape}, and the model's config.json makes it {shape}.")
+            if weights == "nvfp4" and not stored.scheme.two_level:
+                raise InputError(f"{name} is stored in {stored.scheme}, not in NVFP4; leave out the choice of weights.")
+            total += sum(part.entry.size for part in stored.parts.values())
         else:
             total += math.prod(shape) * (_NVFP4_BYTES if is_linear and weights == "nvfp4" else 2)
-    if unused := {name for name in unused if not name.endswith("rotary_emb.inv_freq")}:
-        raise InputError(f"The model has {min(unused)}, which is not implemented: its layers would not use it.")
+    if unused := checkpoint._left_over(used):
+        raise InputError(f"The model has {unused[0]}, which is not implemented: its layers would not use it.")
     return math.ceil(total)
 
 
 class Loader:
-    """`progress` takes the layers that are done, and all of them."""
+    """Puts weights that `checked_bytes` has accepted on a device."""
 
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture, weights: str | None, device: Device) -> None:
         self._checkpoint, self._architecture, self._device = checkpoint, architecture, device
-        self._quantizes, self._shapes = weights == "nvfp4", dict(_shapes(checkpoint, architecture))
+        self._quantizes = weights == "nvfp4"
 
     def load(self, progress: Callable[[int, int], object]) -> Weights:
+        """`progress` is called with the number of layers that are loaded, and the number of all."""
         count, layers = self._architecture.layers, []
         for number in range(count):
             progress(number, count)
@@ -113,14 +127,13 @@ class Loader:
 
     def _read(self, name: str) -> Any:
         value = self._checkpoint[name]
-        if value.shape != self._shapes[name]:
-            raise InputError(f"{name} is {value.shape}, and the model's config.json makes it {self._shapes[name]}.")
-        if not isinstance(value, QuantizedTensor):
-            float_name(value.dtype, name)
-            return value.astype(ml_dtypes.bfloat16, copy=False)
-        if self._quantizes and not value.scheme.two_level:
-            raise InputError(f"{name} is stored in {value.scheme}, not in NVFP4; leave out the choice of weights.")
-        return value
+        if isinstance(value, QuantizedTensor):
+            return value
+        float_name(value.dtype, name)
+        return value.astype(ml_dtypes.bfloat16, copy=False)
+
+    def _input(self, prefix: str, *names: str) -> Activations | None:
+        return Activations.shared([self._checkpoint.activations(f"{prefix}{name}_proj.weight") for name in names])
 
     def _norm(self, name: str) -> Norm:
         weight = self._read(name)
@@ -136,7 +149,7 @@ class Loader:
         return ops.quantize(array, _NVFP4) if quantize and self._quantizes else array
 
     def _alike(self, prefix: str, *names: str) -> list[Any]:
-        """Matrices that one kernel reads together. If only some are quantised, those are restored."""
+        """Read matrices that one kernel takes together. If their schemes differ, they are restored to bf16."""
         found = [self._read(f"{prefix}{name}_proj.weight") for name in names]
         if len({getattr(each, "scheme", None) for each in found}) == 1:
             return found
@@ -146,6 +159,7 @@ class Loader:
         attention, ffn = f"{prefix}self_attn.", f"{prefix}mlp."
         norms = (self._device.array(self._read(f"{attention}{name}_norm.weight")) for name in "qk")
         gate, up = map(self._placed, self._alike(ffn, "gate", "up"))
+        biases = [self._read(f"{attention}{name}_proj.bias") for name in "qkv" * self._architecture.biases_qkv]
         return Layer(
             attention_norm=self._norm(f"{prefix}input_layernorm.weight"),
             qkv=self._placed(_stacked(self._alike(attention, "q", "k", "v"))),
@@ -155,23 +169,33 @@ class Loader:
             gate=gate,
             up=up,
             down=self._placed(self._read(f"{ffn}down_proj.weight")),
+            qkv_bias=self._device.array(np.concatenate(biases)) if biases else None,
+            inputs=Inputs(
+                self._input(attention, *"qkv"),
+                self._input(attention, "o"),
+                self._input(ffn, "gate", "up"),
+                self._input(ffn, "down"),
+            ),
         )
 
 
 def _scales_by_row(q: QuantizedTensor) -> NDArray[Any]:
     rows, outer = np.arange(q.shape[0]) // (q.scheme.granularity[0] or q.shape[0]), q.global_scale
-    return q.scales[rows].astype(np.float32) * (np.float32(1) if outer is None else outer)
+    return q.with_layout("plain").stored_scales[rows].astype(np.float32) * (np.float32(1) if outer is None else outer)
 
 
 def _stacked(parts: Sequence[Any]) -> Any:
-    """One above the other. Scales that span rows, or tensor scales that differ, become f32 scales for each row."""
+    """Join matrices by rows. Scales that span rows, or tensor scales that differ, become f32 scales per row."""
     if not isinstance(first := parts[0], QuantizedTensor):
         return np.concatenate(parts)
     scheme, data, device = first.scheme, np.concatenate([q.data for q in parts]), first.device
     if scheme.granularity[0] == 1 and all(q.global_scale == first.global_scale for q in parts):
-        scales, plain = np.concatenate([q.scales for q in parts]), scheme.but(layout="plain")
+        scales, plain = (
+            np.concatenate([q.with_layout("plain").stored_scales for q in parts]),
+            scheme.but(layout="plain"),
+        )
         return QuantizedTensor.from_parts(plain, data, scales, first.global_scale, device=device).with_layout(
             scheme.layout
         )
-    by_rows = Scheme(scheme.value, (1, scheme.granularity[1]))
+    by_rows = Scheme(scheme.value, (1, scheme.granularity[1]), zero_point=scheme.zero_point)
     return QuantizedTensor.from_parts(by_rows, data, np.concatenate([*map(_scales_by_row, parts)]), device=device)

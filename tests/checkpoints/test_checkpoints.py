@@ -12,7 +12,7 @@ from support.nvfp4 import decode
 
 from ptxgen import checkpoints, ops
 from ptxgen.checkpoints import Checkpoint
-from ptxgen.checkpoints.conventions import CONVENTIONS
+from ptxgen.checkpoints.outputs import OUTPUTS
 from ptxgen.errors import InputError
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,7 +40,7 @@ def llama(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("scheme", CONVENTIONS)
+@pytest.mark.parametrize("scheme", OUTPUTS)
 @pytest.mark.sweep(3)
 def test_transformers_reads_the_weights_that_we_do(llama, tmp_path, scheme):
     summary = checkpoints.quantize(llama, scheme, tmp_path / "out")
@@ -76,6 +76,47 @@ def test_a_real_model_still_answers(smollm2, tmp_path, scheme, monkeypatch):
     assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=10, do_sample=False)[0])
 
 
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8"])
+def test_small_f16_weights_lose_no_more_than_large_ones(tmp_path, scheme):
+    weight = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
+    save_file({"large.weight": weight.half(), "small.weight": (weight * 2**-14).half()}, tmp_path / "m")
+    large, small = checkpoints.quantize(tmp_path / "m", scheme, tmp_path / "out").layers
+    assert small.error == pytest.approx(large.error, rel=0.05)
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = Qwen3MoeConfig(vocab_size=16, num_hidden_layers=1, num_experts=2, num_experts_per_tok=1, **sizes)
+    (model := Qwen3MoeForCausalLM(config).bfloat16()).save_pretrained(folder := tmp_path_factory.mktemp("experts"))
+    return folder, model.state_dict()
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "fp8", "fp8_token", "fp8_block"])
+@pytest.mark.sweep(5)
+def test_transformers_reads_quantised_experts_at_their_size(experts, tmp_path, scheme):
+    from transformers import AutoModelForCausalLM
+
+    checkpoints.quantize(experts[0], scheme, tmp_path)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    for name in ("model.layers.0.mlp.experts.gate_up_proj", "model.layers.0.mlp.experts.down_proj"):
+        assert (theirs[name] - experts[1][name]).norm() < experts[1][name].norm() * (0.13 if "fp4" in scheme else 0.04)
+    ours = ops.dequantize(Checkpoint(tmp_path)["model.layers.0.mlp.experts.1.down_proj.weight"])
+    np.testing.assert_allclose(theirs[name][1].float(), ours, rtol=2**-7)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "message"), [("nvfp4", "ignores an expert's tensor scale"), ("mxfp8", "cannot load")]
+)
+def test_experts_that_transformers_would_misread_are_refused(tmp_path, scheme, message):
+    save_file({"mlp.experts.0.up_proj.weight": torch.full((2, 32), 1e-3)}, tmp_path / "m")
+    with pytest.raises(InputError, match=message):
+        checkpoints.quantize(tmp_path / "m", scheme, tmp_path / "out")
+
+
 def test_layers_that_servers_fuse_share_their_tensor_scale(llama, tmp_path):
     checkpoints.quantize(llama, "nvfp4", tmp_path)
     stored = {name: value for path in tmp_path.glob("*.safetensors") for name, value in load_file(path).items()}
@@ -105,8 +146,11 @@ def test_nvfp4_loads_from_either_convention_and_multiplies(tmp_path, parts):
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
-        ({"weight_scale": torch.ones(2, 1).to(torch.float8_e4m3fn)}, "needs one positive weight_global_scale"),
-        ({"weight_scale": torch.ones(2, 3).to(torch.float8_e4m3fn)}, "which is none of nvfp4"),
+        ({"weight_scale": torch.ones(2, 1).to(torch.float8_e4m3fn)}, "needs one positive weight_scale_2"),
+        (
+            {"weight_scale": torch.ones(2, 3).to(torch.float8_e4m3fn), "weight_scale_2": torch.ones(1)},
+            "which is none of nvfp4",
+        ),
         ({"weight_scale": torch.ones(2, 1), "pre_quant_scale": torch.ones(16)}, "not supported"),
     ],
 )
