@@ -36,7 +36,10 @@ def exact_values(q):
         return np.asarray(q).astype(np.float64)
     if 0 in q.shape:
         return np.zeros(q.shape)
-    values = (codes := codes_of(q)) * spread(q.scales.astype(np.float64), q.scheme, codes.shape)
+    codes = codes_of(q)
+    if q.scheme.zero_point:
+        codes = codes - spread(q.zero_points.astype(np.float64), q.scheme, codes.shape)
+    values = codes * spread(q.scales.astype(np.float64), q.scheme, codes.shape)
     return values.reshape(q.shape) * (1 if q.global_scale is None else float(q.global_scale))
 
 
