@@ -16,18 +16,20 @@ from ptxgen.kernels.gemm.kernel import (
     gemv_nvfp4,
 )
 from ptxgen.kernels.llm.decode import fmha_decode
+from ptxgen.kernels.llm.drawing import sample_rows
 from ptxgen.kernels.llm.elementwise import elementwise
 from ptxgen.kernels.llm.embedding import embedding
 from ptxgen.kernels.llm.norm import rmsnorm
 from ptxgen.kernels.llm.prefill import fmha_prefill
 from ptxgen.kernels.llm.rope import rope_cache
-from ptxgen.kernels.llm.sampling import argmax, sample
+from ptxgen.kernels.llm.sampling import argmax, argmax_split, sample
 from ptxgen.kernels.llm.swiglu import swiglu
 
 __all__ = [
     "CATALOGUE",
     "absmax",
     "argmax",
+    "argmax_split",
     "dequantize",
     "dequantize_nvfp4",
     "elementwise",
@@ -51,6 +53,7 @@ __all__ = [
     "rmsnorm",
     "rope_cache",
     "sample",
+    "sample_rows",
     "swiglu",
 ]
 

@@ -17,6 +17,7 @@ from ptxgen.kernels.cast.scales import Cell, Scales, for_each_cell
 from ptxgen.kernels.cast.stage import Stage
 from ptxgen.kernels.cast.tiling import ALIGN, Tile, power_above
 from ptxgen.kernels.cast.window import Window, in_bytes
+from ptxgen.kernels.dependent import wait_for_inputs
 from ptxgen.tiles.words import load_words, store_words
 
 RELAYOUT_THREADS = 256
@@ -117,6 +118,7 @@ def relayout_scales(
         Scales(k, get_scheme(scheme), scales, rows, columns),
         Scales(k, get_scheme(to), out, rows, columns),
     )
+    wait_for_inputs(k)
     with (
         k.for_(k.ctaid.y, rows, k.nctaid.y) as row,
         k.if_((column := k.ctaid.x * RELAYOUT_THREADS + k.tid.x) < columns),

@@ -8,6 +8,7 @@ from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
 from ptxgen.isa.types import pred, u8, u32, u64
 from ptxgen.kernels.cast.tiling import Tile
+from ptxgen.kernels.dependent import wait_for_inputs
 
 Index = Reg[u32] | int
 
@@ -24,6 +25,7 @@ class Window:
         self.k, self.tile, self.rows, self.columns, self.thread = k, tile, rows, columns, k.tid.x
         self.tile_row, self.tile_column = k.mad_lo(k.ctaid.z, k.nctaid.y, k.ctaid.y), k.ctaid.x
         self.first_row, self.first_column = self.tile_row * tile.rows, k.mul_wide(self.tile_column, tile.columns)
+        wait_for_inputs(k)
         k.ret(when=self.first_row >= rows)
         self.rows_left = rows - self.first_row
         self.columns_left = k.cvt(u32, k.min(columns - self.first_column, tile.columns))
