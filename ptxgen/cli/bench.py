@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,21 +16,72 @@ if TYPE_CHECKING:
     from ptxgen.diagnostics.workloads.base import Job, Peer
     from ptxgen.runtime.cuda import Gpu
 
+_RUNS, _CANDIDATES, _SECONDS, _REPORT = 100, 8, 120, Path("ptxgen-bench.json")
+_COUNTS = "`ptxgen check` counts registers and spills, and `ptxgen run --profile` bank conflicts and sectors."
+
 
 def bench(
-    kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="A library kernel, or file.py:function.")],
+    kernel: Annotated[
+        str | None, typer.Argument(metavar="KERNEL", help="A library kernel, or file.py:function.")
+    ] = None,
     params: Params = None,
     shape: Annotated[str | None, typer.Option(metavar="M,N,K", help="The size of a library kernel's work.")] = None,
     grid: Annotated[str | None, typer.Option(metavar="X,Y,Z", help="The grid of your own kernel.")] = None,
     arguments: Annotated[
         list[str] | None,
-        typer.Option("--arg", "-a", help="Each of its arguments: a number, or for a pointer COUNT[:DTYPE] of zeros."),
+        typer.Option("--arg", "-a", help="Each of its arguments: a number, or for an array SHAPE[:DTYPE] of zeros."),
     ] = None,
-    runs: Annotated[int, typer.Option(min=1, max=10_000, help="How many to time.")] = 100,
+    runs: Annotated[int, typer.Option(min=1, max=10_000, help="How many to time.")] = _RUNS,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Check and time every operation beside PyTorch's, and write a report.")
+    ] = False,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="With --all: the cases whose names hold this.")
+    ] = None,
+    small: Annotated[
+        bool, typer.Option("--small", help="With --all: tiny shapes, which the simulator can check too.")
+    ] = False,
+    candidates: Annotated[
+        int, typer.Option(min=1, help="With --all: how many of a case's kernels to compare with its default.")
+    ] = _CANDIDATES,
+    timeout: Annotated[
+        int, typer.Option(min=1, max=86_400, help="With --all: the seconds after which one figure is given up.")
+    ] = _SECONDS,
+    output: Annotated[Path, typer.Option("--output", "-o", help="With --all: the report.")] = _REPORT,
     device: DeviceName = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time a kernel on a GPU with events, warm-up and a cold L2 cache, beside torch where it has the operation."""
+    """Time one kernel on a GPU with a cold L2 cache, or with --all every operation, beside torch."""
+    if everything:
+        if kernel or params or shape or grid or arguments or runs != _RUNS:
+            raise InputError("--all has its own cases, and takes no kernel or its options; choose some with --only.")
+        raise typer.Exit(not _bench_all(device, only or [], small, candidates, timeout, output, as_json))
+    if kernel is None or only or small or (candidates, timeout, output) != (_CANDIDATES, _SECONDS, _REPORT):
+        raise InputError("Name a kernel, or pass --all; --only, --small, --candidates, --timeout and -o go with --all.")
+    _bench_one(kernel, params, shape, grid, arguments, runs, device, as_json)
+
+
+def _bench_all(
+    device: str | None, only: list[str], small: bool, candidates: int, seconds: int, output: Path, as_json: bool
+) -> bool:
+    from ptxgen.cli.scoreboard import run_scoreboard
+    from ptxgen.diagnostics.scoreboard.report import Settings
+    from ptxgen.runtime.select import get_device
+
+    chosen = get_device(device) if small else _gpu(device, "--small checks the results there, on tiny shapes.")
+    return run_scoreboard(Settings(chosen.name, tuple(only), small, candidates, seconds), output, as_json)
+
+
+def _bench_one(
+    kernel: str,
+    params: Params,
+    shape: str | None,
+    grid: str | None,
+    arguments: list[str] | None,
+    runs: int,
+    device: str | None,
+    as_json: bool,
+) -> None:
     from ptxgen.diagnostics.trial import on_device
     from ptxgen.diagnostics.workloads import WORKLOADS
     from ptxgen.ops.launching import chip_of, runner_for
@@ -64,12 +116,11 @@ def bench(
         print(f"{name:<28}{median:10.1f} µs ({fastest:.1f} to {slowest:.1f}){rate}")
 
 
-def _gpu(name: str | None) -> "Gpu":
+def _gpu(name: str | None, way_out: str = _COUNTS) -> "Gpu":
     from ptxgen.runtime.cuda import Gpu
     from ptxgen.runtime.select import get_device, requested_name
 
     refusal = "No time is printed without a GPU, since the simulator's says nothing of one."
-    way_out = "`ptxgen check` counts registers and spills, and `ptxgen run --profile` bank conflicts and sectors."
     try:
         gpu = get_device(requested_name(name) or "cuda")
     except NoGpuError as error:
@@ -92,13 +143,18 @@ def _argument(argument: Argument, text: str) -> object:
 
     from ptxgen.formats.dtypes import as_dtype
 
+    described = argument.tensor_map
+    element = described.element if described else argument.points_to
     try:
-        if not argument.points_to:
+        if not element:
             return int(text, 0) if re.fullmatch(r"\s*[+-]?(\d+|0x\w+)\s*", text) else float(text)
-        count, _, dtype = text.partition(":")
-        return np.zeros(int(count), as_dtype(dtype or argument.points_to.replace("any", "u8")))
+        shape, _, dtype = text.partition(":")
+        usual = re.sub(r"^b(?=\d)", "u", element.replace("any", "u8"))
+        return np.zeros([int(size) for size in shape.split("x")], as_dtype(dtype or usual))
     except (ValueError, MemoryError):
-        wanted = "a count of elements and their dtype, such as 4096:f32" if argument.points_to else "a number"
+        wanted = (
+            "a count of elements and their dtype, such as 4096:f32, or a shape, as 256x64" if element else "a number"
+        )
         raise InputError(f"The argument {argument.name} takes {wanted}, not {text!r}.") from None
 
 

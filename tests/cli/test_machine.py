@@ -128,3 +128,11 @@ def test_bench_takes_a_users_kernel_with_its_arguments(cli, driver):
 def test_bench_refuses_to_print_a_time(cli, driver, options, message):
     code, out, err = cli(f"bench gemm_nvfp4 {options}")
     assert (code, out, message in err) == (2, "", True)
+
+
+def test_bench_takes_the_shape_of_an_array_for_a_described_map(cli, driver):
+    Path("mine.py").write_text(
+        "from ptxgen import *\n@kernel(block=32)\n"
+        "def f(k, x: TensorMap):\n    k.describe(x, element=b16, box=(8, 64), swizzle=128)"
+    )
+    assert "1000.0 µs" in cli("bench mine.py:f -d cuda --runs 1 --grid 1 -a 256x64").out
