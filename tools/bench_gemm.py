@@ -17,10 +17,11 @@ from ptxgen.errors import PtxgenError
 from ptxgen.isa.chips import get_chip
 from ptxgen.isa.targets import get_target
 from ptxgen.kernels import CATALOGUE
-from ptxgen.kernels.gemm.launch import Problem
-from ptxgen.kernels.gemm.options import Options
+from ptxgen.kernels.gemm.choice import candidates
+from ptxgen.kernels.gemm.model import estimate
+from ptxgen.kernels.gemm.options import Operation
+from ptxgen.kernels.gemm.plan import Problem
 from ptxgen.toolchain.ptxas import Usage, assemble
-from ptxgen.toolchain.roofline import candidates, estimate
 from ptxgen.toolchain.sass import MainLoop, code_by_kernel, disassemble, loops_in, main_loop
 from ptxgen.toolchain.tools import run_tool
 
@@ -127,8 +128,8 @@ def print_choices() -> None:
         + "|"
     )
     for name, problem in ((key, each) for key in problems for each in problems[key]):
-        best = candidates(Options(a="bf16" if problem.m == 1 else "nvfp4", b="nvfp4"), problem, chip)[0]
-        found, options = estimate(best, chip), best.plan.options
+        best = candidates(Operation(a="bf16" if problem.m == 1 else "nvfp4", b="nvfp4"), problem, chip)[0]
+        found, options = estimate(best, chip), best.plan.config
         cells = name, "x".join(map(str, problem[:3])), f"{options.tile_m}x{options.tile_n}x{options.tile_k}", best.grid
         print(
             "|",

@@ -4,7 +4,7 @@ import json
 import math
 import textwrap
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from attrs import asdict
@@ -17,9 +17,6 @@ from ptxgen.ir.program import Program
 from ptxgen.isa.chips import CHIPS, Chip, get_chip
 from ptxgen.isa.targets import DEFAULT_TARGET, get_target
 from ptxgen.toolchain.census import Census, take_census
-
-if TYPE_CHECKING:
-    from ptxgen.kernels.gemm.launch import Tiling
 
 Report = dict[str, Any]
 _RUNNERS_UP = 4
@@ -85,10 +82,11 @@ def _counts(census: Census) -> Report:
 
 def _modelled(name: str, program: Program, chip: Chip, params: Params, shape: str | None) -> tuple[Program, Report]:
     """The build that would run at that shape, and its bounds."""
+    from ptxgen.kernels.gemm.choice import candidates
     from ptxgen.kernels.gemm.kernel import Gemm
-    from ptxgen.kernels.gemm.launch import Problem
-    from ptxgen.kernels.gemm.options import Options
-    from ptxgen.toolchain.roofline import candidates, estimate
+    from ptxgen.kernels.gemm.model import estimate
+    from ptxgen.kernels.gemm.options import from_parameters
+    from ptxgen.kernels.gemm.plan import Problem
 
     kernel, manifest = catalogue()[name], program.manifest
     assert manifest
@@ -100,18 +98,12 @@ def _modelled(name: str, program: Program, chip: Chip, params: Params, shape: st
         blocks = math.prod(job.launch.grid)
         model = {"blocks": blocks, "traffic": {"memory": moved}, "bounds": {k: v for k, v in bounds.items() if v}}
         return job.launch.build(chip.target), head | model | {"binds": max(bounds, key=bounds.__getitem__)}
-    options: Any = asked_for(kernel, manifest, params)
-    best, *others = candidates(Options(**options), Problem(*size).checked(), chip)
+    operation, asked = from_parameters(asked_for(kernel, manifest, params))
+    best, *others = candidates(operation, Problem(*size).checked(), chip, asked)
     found = estimate(best, chip)
-    ranked = {_schedule(each): estimate(each, chip).total for each in [best, *others[:_RUNNERS_UP]]}
+    ranked = {str(each): estimate(each, chip).total for each in [best, *others[:_RUNNERS_UP]]}
     model = asdict(found) | {"blocks": best.grid, "binds": found.binds, "total": found.total, "candidates": ranked}
-    return kernel.build(chip.target, **asdict(best.plan.options)), head | model
-
-
-def _schedule(launch: "Tiling") -> str:
-    options, split = launch.plan.options, f", {launch.split_tiles} split along K" * bool(launch.split_tiles)
-    tile = f"{options.tile_m}x{options.tile_n}x{options.tile_k}"
-    return f"{tile}, {options.stages} stages by {options.pipeline}, {launch.tiles} tiles on {launch.grid} blocks{split}"
+    return kernel.build(chip.target, **best.plan.params), head | model
 
 
 def _row(name: str, text: str) -> None:

@@ -24,6 +24,10 @@ class Chip:
     """Where there is no such MMA, that of the 16-bit ones that stand in for it."""
     fp4_rate: float
     source: str
+    l2_bytes_per_clock: float = 24
+    """Assumed, for each SM while all of them load."""
+    warp_mma_part: float = 1
+    """The part of those rates that `mma.sync` reaches."""
 
     def with_sms(self, sms: int) -> "Chip":
         """A smaller or larger chip of the same design."""
@@ -32,11 +36,12 @@ class Chip:
 
 
 # name: SMs, GHz, memory in GB/s, L2 in MiB, the rates of 16 bits, int8, fp8 and fp4; the source.
+# The H100's L2 rate is what its reported bf16 GEMMs without clusters need, and vLLM's PR 7174 reports the 0.75.
 _ROWS: dict[str, tuple[Any, ...]] = {
     "a100": (108, 1.410, 2039, 40, 312, 624, 312, 312, "NVIDIA's figures for the A100 SXM of 80 GB"),
     "rtx3090": (82, 1.695, 936, 6, 71, 284, 71, 71, "NVIDIA's figures for GA102"),
     "rtx4090": (128, 2.520, 1008, 72, 165.2, 660.6, 330.3, 165.2, "NVIDIA's figures for AD102"),
-    "h100": (132, 1.830, 3352, 50, 989.4, 1978.9, 1978.9, 989.4, "NVIDIA's figures for the H100 SXM5"),
+    "h100": (132, 1.830, 3352, 50, 989.4, 1978.9, 1978.9, 989.4, "NVIDIA's figures for the H100 SXM5", 48, 0.75),
     "rtx5090": (170, 2.407, 1792, 96, 209.5, 838, 838, 1676, "NVIDIA's figures for GB202; fp8 as block-scaled"),
 }
 CHIPS = {name: Chip(name, get_target(name), *row) for name, row in _ROWS.items()}
@@ -45,8 +50,10 @@ SHARED_BYTES_PER_CLOCK = 128
 """Of an SM: 32 banks of 4 bytes, as the CUDA programming guide has it."""
 SM_BYTES_PER_CLOCK = 64
 """Assumed, between one SM and L2."""
-L2_BYTES_PER_CLOCK = 24
-"""Assumed, for each SM while all are at it."""
+FMAS_PER_CLOCK = 128
+"""Of an SM in f32, as the CUDA programming guide has it from sm_86 on."""
+UNPACKED_PER_CLOCK = 24
+"""Assumed: the weights that an SM widens to 16 bits, at three to four instructions each, most at half rate."""
 LATENCY_MICROSECONDS = 0.6
 """Assumed, of a load from memory."""
 UNHIDDEN_PART = 0.1

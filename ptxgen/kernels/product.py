@@ -8,6 +8,7 @@ apply. Whichever of these arguments a kernel takes, it gives these names, so tha
 | `out`, `a`, `b`, `up` | The result and the operands, each followed by `NAME_scales` and `NAME_tensor_scale` |
 | `bias`, `residual`, `alpha` | The epilogue: `activation(alpha * a @ b.T + bias) + residual` |
 | `norm_weight`, `eps` | With `norm`: the weight, of `a`'s type, and the epsilon of the RMS norm |
+| `offsets` | With `grouped`: the row at which each group ends, as u32 |
 | `partials`, `counters` | The workspace |
 """
 
@@ -36,5 +37,11 @@ class Product:
     gated: bool = False
     """Whether the activated product is multiplied by a second one, `a @ up.T`."""
     residual: str = "none"
+    grouped: bool = False
+    """Whether `offsets` shares the `m` rows among the `batches` matrices of `b`, each with a row of `bias`."""
+    a_scale_stride: int = 0
+    b_scale_stride: int = 0
+    up_scale_stride: int = 0
+    """Matrix `i` of an operand has element `i * stride` of its tensor scales."""
     norm: bool = False
     """Whether each row of `a` is RMS-normalised first."""

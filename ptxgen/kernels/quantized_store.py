@@ -45,8 +45,16 @@ class QuantizedOutput:
     rows: Reg[u32]
     columns: Reg[u32]
 
-    def store(self, values: Fragment, tile: GlobalTensor, row: Reg[u32], column: Reg[u32], end: Reg[u32]) -> None:
-        """`tile` is of the codes, and starts at `row` and `column`. Rows from `end` on do not exist."""
+    def store(
+        self,
+        values: Fragment,
+        tile: GlobalTensor,
+        row: Reg[u32],
+        column: Reg[u32],
+        end: Reg[u32],
+        begin: Reg[u32] | None = None,
+    ) -> None:
+        """Store the codes in `tile`, which starts at `row` and `column`, and the scales of rows `begin` to `end`."""
         k, scheme, group = values.k, self.scheme, self.scheme.granularity[1] or 0
         values = values.widened(group)
         values = values.retile(values.partition.by_rows)
@@ -60,6 +68,7 @@ class QuantizedOutput:
             run = values.values[start : start + group]
             scale, words = recipe.scale(functools.reduce(lambda a, b: at_least(k, a, b), map(abs, run)), outer)
             down, across = row + places[start][0], column + places[start][1]
-            k.st(stored.at(down, across // group), scale, when=(down < end) & (across < self.columns))
+            exists = (down < end) & (across < self.columns)
+            k.st(stored.at(down, across // group), scale, when=exists if begin is None else exists & (down >= begin))
             scaled += recipe.apply(run, words)
         evolve(values, element=tile.element, registers=tuple(encode(k, scheme.values, scaled))).store(tile)

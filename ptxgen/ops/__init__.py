@@ -8,6 +8,7 @@ from ptxgen.ops.llm.attention import fmha_decode, fmha_prefill, rope_cache
 from ptxgen.ops.llm.pointwise import elementwise
 from ptxgen.ops.llm.rows import embedding, rmsnorm, swiglu
 from ptxgen.ops.llm.sampling import argmax, sample
+from ptxgen.ops.product.grouped import grouped_matmul
 from ptxgen.ops.product.linear import ffn, matmul
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.ops.tile_casts import per_block_cast, per_channel_cast, per_token_cast
@@ -21,6 +22,7 @@ __all__ = [
     "ffn",
     "fmha_decode",
     "fmha_prefill",
+    "grouped_matmul",
     "matmul",
     "per_block_cast",
     "per_channel_cast",

@@ -117,17 +117,27 @@ class MappedTensor:
         swizzle = layout.tma_swizzle or 0
         k.describe(tensor_map, element=element, box=tuple(box), swizzle=swizzle, l2_promotion=_L2_PROMOTION, fill=fill)
 
-    def prefetch(self) -> None:
-        """Fetch the tensor map into its cache, ahead of the first copy. One thread is enough."""
-        self._k.prefetch(self._map, tensormap=True)
+    def prefetch(self, at: Sequence[Index] | None = None) -> None:
+        """From one thread, fetch the tensor map into its cache; or with `at`, the tile that starts there into L2."""
+        if at is None:
+            self._k.prefetch(self._map, tensormap=True)
+            return
+        for _, box in self._offsets(at):
+            self._k.cp_async_bulk_prefetch_tensor(box)
 
     def _boxes(
         self, tile: SharedTile, at: Sequence[Index], part: Index = 0, parts: int = 1
     ) -> Iterator[tuple[Ptr[u8], Any]]:
         """For each box in one of the `parts` of a tile: its place in shared memory, and the map with coordinates."""
+        if tile.layout != self.layout or tile.shape != self.layout.shape:
+            raise BuildError(
+                f"This tensor is mapped for whole tiles of {self.layout}, not for {tile} in {tile.layout}."
+            )
+        return ((tile.pointer + offset, box) for offset, box in self._offsets(at, part, parts))
+
+    def _offsets(self, at: Sequence[Index], part: Index = 0, parts: int = 1) -> Iterator[tuple[Index, Any]]:
+        """As `_boxes`, with each place as bytes from the tile's start."""
         layout, (height, width) = self.layout, self._box
-        if tile.layout != layout or tile.shape != layout.shape:
-            raise BuildError(f"This tensor is mapped for whole tiles of {layout}, not for {tile} in {tile.layout}.")
         if len(at) != self._rank or not all(is_static(n) or n.type in (u32, s32) for n in at):
             raise BuildError(f"Give the tile's first element as {self._rank} numbers, u32 or s32; not as {at}.")
         corner = [n if is_static(n) else n.view(s32) for n in at]
@@ -141,10 +151,10 @@ class MappedTensor:
         rows = layout.shape[0] // parts
         if is_static(corner[-1]) and corner[-1] * layout.bits % (8 * VECTOR_BYTES):
             raise BuildError(f"TMA starts at a multiple of {VECTOR_BYTES} bytes in a row, not at column {at[-1]}.")
-        corner[-1], start = corner[-1] >> self._per_unit.bit_length() - 1, tile.pointer
+        corner[-1], start = corner[-1] >> self._per_unit.bit_length() - 1, 0
         if parts > 1:
             corner[self._row_axis] += part.view(s32) * rows
-            start += part * layout.byte_offset(rows, 0)
+            start = part * layout.byte_offset(rows, 0)
         for column in range(0, layout.shape[1], width):
             for row in range(0, rows, height):
                 coordinates = list(corner)

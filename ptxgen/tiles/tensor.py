@@ -35,6 +35,8 @@ class _Axis(NamedTuple):
     """Where it begins in the whole tensor."""
     clamped: dict[object, Reg[Any]] | None = None
     """If it is clamped, the offsets of lines that have been worked out, which a later loop can use as they are."""
+    first: Reg[s32] | None = None
+    """The elements before this one do not exist."""
 
 
 def _signed(value: Index) -> Index:
@@ -190,6 +192,10 @@ class GlobalTensor:
             raise BuildError("Only an axis that is not contiguous can be clamped.")
         return self._with(axis, clamped={})
 
+    def _without_first(self, axis: int, count: Reg[u32]) -> "GlobalTensor":
+        """The same tile with an edge before element `count`, which may be negative. It is not to be cut again."""
+        return self._with(axis, first=_signed(count))
+
     def _offsets(self, partition: Partition) -> Any:
         along = [equals(axis.stride, 1) for axis in self._axes]
         weights = [1 if along[0] and not along[1] else _FAR, 1 if along[1] else _FAR << 12]
@@ -231,11 +237,11 @@ class GlobalTensor:
         @cache
         def exists(position: int, offset: int) -> Reg[pred] | None:
             left, furthest = axes[position].left, offset + int(partition.threads[:, position].max())
-            return (
-                None
-                if left is None or clamps[position] or (is_static(left) and furthest < left)
-                else room(position) > offset
-            )
+            if left is None or clamps[position] or (is_static(left) and furthest < left):
+                return None
+            if (first := axes[position].first) is None:
+                return room(position) > offset
+            return (room(position) > offset) & (first - _signed(corner[position]) <= offset)
 
         def moved(pointer: Ptr[u8], position: int, offset: int) -> Ptr[u8]:
             if not clamps[position] or (known := axes[position].clamped) is None:

@@ -6,9 +6,10 @@ import pytest
 from support.running import module
 
 from ptxgen.isa.chips import CHIPS
-from ptxgen.kernels.gemm.launch import Problem
-from ptxgen.kernels.gemm.options import Options
-from ptxgen.toolchain.roofline import candidates, estimate
+from ptxgen.kernels.gemm.choice import candidates
+from ptxgen.kernels.gemm.model import estimate
+from ptxgen.kernels.gemm.options import Config, Operation
+from ptxgen.kernels.gemm.plan import Problem
 
 
 def test_a_gemm_is_counted_and_its_model_gives_the_bounds_that_arithmetic_does(cli):
@@ -52,14 +53,14 @@ def test_anyones_ptx_is_counted(cli, tmp_path):
 @pytest.mark.parametrize("m", [1, 8, 9, 32])
 def test_with_few_rows_each_weight_is_read_once_by_blocks_that_fill_the_chip(chip, m):
     for n, depth in [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)]:
-        best = candidates(Options(b="nvfp4"), Problem(m, n, depth), chip)[0]
-        assert best.plan.options.tile_m >= m
+        best = candidates(Operation(b="nvfp4"), Problem(m, n, depth), chip)[0]
+        assert best.plan.config.tile_m >= m
         assert best.busy_blocks >= 0.9 * chip.sms
 
 
 def test_stream_k_wins_where_the_last_wave_would_be_nearly_empty():
-    chip, options = CHIPS["rtx5090"], Options(a="nvfp4", b="nvfp4", tile_m=128, tile_n=256)
-    full, over = (candidates(options, Problem(128 * tiles, 256, 8192), chip)[0] for tiles in (170, 180))
+    chip, operation, tile = CHIPS["rtx5090"], Operation(a="nvfp4", b="nvfp4"), Config(tile_m=128, tile_n=256)
+    full, over = (candidates(operation, Problem(128 * tiles, 256, 8192), chip, tile)[0] for tiles in (170, 180))
     assert (full.split_tiles, over.split_tiles > 0) == (0, True)
     assert estimate(over, chip).wave_fill > 0.95
 

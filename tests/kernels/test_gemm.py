@@ -3,20 +3,12 @@ import re
 
 import numpy as np
 import pytest
-from attrs import asdict
-from support.products import assert_is_product, operand
+from support.gemms import check, planned
 
 from ptxgen import Simulator, kernels
 from ptxgen.errors import InputError, TargetError
-from ptxgen.isa.targets import get_target
-from ptxgen.kernels.gemm.kernel import launch_of
-from ptxgen.kernels.gemm.launch import Problem, Tiling
-from ptxgen.kernels.gemm.options import Options
-from ptxgen.kernels.gemm.plan import plan_for
-from ptxgen.kernels.launch import buffer_names
-from ptxgen.ops.call import Call
-from ptxgen.ops.launching import Workspace
-from ptxgen.ops.product.operands import Route, buffers_for
+from ptxgen.kernels.gemm.plan import Problem
+from ptxgen.kernels.gemm.tiling import Tiling
 from ptxgen.toolchain.ptxas import assemble
 from ptxgen.toolchain.sass import disassemble, main_loop
 
@@ -50,43 +42,9 @@ OTHERS = [
 ]
 
 
-def planned(target, a, b, **options):
-    return plan_for(get_target(target), Options(a=a, b=b, **{"out_dtype": "f32", "align": 1} | options))
-
-
-def check(device, plan, m, n, depth, batches=1, grid=None, split_tiles=0, launches=1):
-    problem, options = Problem(m, n, depth, batches), plan.options
-    launch = launch_of(Tiling(plan, problem, grid or Tiling.tiles_of(plan, problem), split_tiles))
-    x, w = operand(options.a, batches, m, depth, device=device), operand(options.b, batches, n, depth, device=device)
-    call, workspace, given = Call("x", x, device, quantized=True), Workspace(device), {}
-    for name, value, kind in [("a", x, options.a), ("b", w, options.b)]:
-        given |= zip(
-            buffer_names(name), buffers_for(call, call.given(name, value, quantized=True), Route(kind)), strict=False
-        )
-    for _ in range(launches):
-        with workspace:
-            call.run(launch, out=(out := device.empty((batches, m, n), options.out_dtype)), **given)
-        profile = getattr(device, "last_profile", {})
-        if options.out_dtype == "f32":
-            assert_is_product(out.numpy(), x, w)
-    return profile
-
-
-@pytest.fixture
-def on(device):
-    """The device for a target. A GPU runs the cases of its own."""
-
-    def choose(target):
-        if not isinstance(device, Simulator) and device.target.name != target:
-            pytest.skip(f"{device} is not {target}")
-        return Simulator(target, sanitize=True) if isinstance(device, Simulator) else device
-
-    return choose
-
-
 @pytest.mark.parametrize(("target", "a", "b"), USUAL)
 def test_the_default_tile_is_right_past_each_edge_after_its_stages_wrap(on, target, a, b):
-    options = (plan := planned(target, a, b)).options
+    options = (plan := planned(target, a, b)).config
     rows = 256 if "block" in b else options.tile_n + 3
     check(on(target), plan, options.tile_m + 1, rows, options.tile_k * (options.stages + 1) + 32, grid=3)
 
@@ -101,7 +59,7 @@ def test_the_default_tile_is_right_past_each_edge_after_its_stages_wrap(on, targ
 )
 def test_stream_k_is_right_for_shares_that_straddle_tiles_and_leaves_its_counters_ready(on, target, kind, options):
     plan = planned(target, kind, kind, split=True, **options)
-    check(on(target), plan, options["tile_m"] + 1, 200, 5 * plan.trip_k, grid=4, split_tiles=3, launches=2)
+    check(on(target), plan, options["tile_m"] + 1, 200, 5 * plan.iteration_k, grid=4, split_tiles=3, launches=2)
 
 
 def random_cases(seed, target, a, b):
@@ -115,7 +73,7 @@ def random_cases(seed, target, a, b):
         except (InputError, TargetError):
             continue
         m, n = (int(random.choice([1, t - 1, t, t + 1, random.integers(1, 3 * t)])) for t in (tile_m, tile_n))
-        unit, trip = max(plan.a.inner_group, plan.b.inner_group, 16), plan.trip_k
+        unit, trip = max(plan.a.inner_group, plan.b.inner_group, 16), plan.iteration_k
         depth = int(random.choice([unit, trip, trip + unit, unit * random.integers(1, 6 * trip // unit)]))
         batches = (
             1 if plan.a.inner_group or plan.b.inner_group or "x" in b or "block" in b else int(random.integers(1, 3))
@@ -127,7 +85,7 @@ def random_cases(seed, target, a, b):
 @pytest.mark.parametrize(("target", "a", "b"), OTHERS)
 @pytest.mark.sweep(3)
 def test_the_other_operands_are_right_on_a_random_tile_and_shape(on, target, a, b):
-    check(on(target), *next(case for case in random_cases(0, target, a, b) if case[0].options.tile_m <= 32))
+    check(on(target), *next(case for case in random_cases(0, target, a, b) if case[0].config.tile_m <= 32))
 
 
 @pytest.mark.full
@@ -141,7 +99,7 @@ def test_every_pair_of_operands_is_right_on_random_tiles_shapes_and_schedules(on
 @pytest.mark.sweep(2)
 def test_there_is_no_bank_conflict_and_every_sector_is_used(target, a, b):
     device, plan = Simulator(target, profile=True), planned(target, a, b, align=8, out_dtype="bf16")
-    lines = check(device, plan, plan.options.tile_m, plan.options.tile_n, max(256, plan.trip_k)).values()
+    lines = check(device, plan, plan.config.tile_m, plan.config.tile_n, max(256, plan.iteration_k)).values()
     assert sum(line.bank_conflicts for line in lines) == 0
     traffic = [line for line in lines if line.spelling.startswith(("cp.async.c", "st.global"))]
     assert sum(line.sectors_used for line in traffic) == sum(line.sectors_moved for line in traffic) > 0
@@ -196,9 +154,9 @@ def test_the_producer_gives_up_all_the_registers_that_the_others_take(target, ro
 
 
 def test_the_manifest_gives_the_choices_that_were_made():
-    assert kernels.gemm_int8.build("sm_80").manifest.params == asdict(
-        planned("sm_80", "int8", "int8", out_dtype="bf16", align=8).options
-    )
+    chosen = kernels.gemm_int8.build("sm_80").manifest.params
+    assert chosen == planned("sm_80", "int8", "int8", out_dtype="bf16", align=8).params
+    assert (chosen["tile_m"], chosen["tile_n"], chosen["pipeline"], chosen["store"]) == (128, 256, "cp_async", "direct")
 
 
 @pytest.mark.parametrize(

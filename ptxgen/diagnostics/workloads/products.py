@@ -12,13 +12,12 @@ from ptxgen.diagnostics.workloads.base import Job, Peer, Workload, outputs_of, r
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype
 from ptxgen.isa.chips import Chip
+from ptxgen.kernels.gemm.choice import candidates
 from ptxgen.kernels.gemm.kernel import GEMMS, launch_of
 from ptxgen.kernels.gemm.kinds import Kind
-from ptxgen.kernels.gemm.launch import Problem
-from ptxgen.kernels.gemm.options import Options
-from ptxgen.kernels.gemm.plan import Plan
+from ptxgen.kernels.gemm.options import from_parameters
+from ptxgen.kernels.gemm.plan import Plan, Problem
 from ptxgen.kernels.launch import buffer_names
-from ptxgen.toolchain.roofline import candidates
 
 
 def _operand(kind: Kind, seed: int, rows: int, depth: int) -> tuple[list[Any], Callable[[], NDArray[Any]]]:
@@ -46,26 +45,28 @@ def _peer(plan: Plan, torch: Any, **given: Any) -> Peer:
 def _gemm(chip: Chip, params: Mapping[str, Any], m: int, n: int, depth: int) -> Job:
     if n % params["align"]:
         raise InputError(f"N must be a multiple of align, which is {params['align']}; pass -p align=1.")
-    chosen = candidates(Options(**params), Problem(m, n, depth).checked(), chip)[0]
-    plan, options, values = chosen.plan, chosen.plan.options, {}
+    operation, asked = from_parameters(params)
+    chosen = candidates(operation, Problem(m, n, depth).checked(), chip, asked)[0]
+    plan, values = chosen.plan, {}
     outputs = (
-        outputs_of(plan.out_scheme, (m, n)) if plan.out_scheme else [np.zeros((m, n), as_dtype(options.out_dtype))]
+        outputs_of(plan.out_scheme, (m, n)) if plan.out_scheme else [np.zeros((m, n), as_dtype(operation.out_dtype))]
     )
     given: dict[str, Any] = dict(zip(buffer_names("out"), outputs, strict=False))
     for seed, (name, (kind, _)) in enumerate(plan.operands.items()):
         buffers, values[name] = _operand(kind, seed, m if name == "a" else n, depth)
         given |= zip(buffer_names(name), buffers, strict=False)
+    given["offsets"] = operation.grouped and np.array([m], np.uint32)
     for name, rows in [("bias", 1), ("residual", m)]:
-        given[name] = getattr(options, name) != "none" and random_values(getattr(options, name), rows, n)
+        given[name] = getattr(operation, name) != "none" and random_values(getattr(operation, name), rows, n)
 
     def reference() -> Results:
         x, *weights = (values[name]() for name in plan.operands)
         y, *others = (x @ w.T for w in weights)
         return {"out": (y * (1 + np.tanh(y / 2)) / 2 * others[0] if others else y).astype(outputs[0].dtype)}
 
-    operations, peer = 2 * m * n * depth * (1 + options.gated), None if options.gated else partial(_peer, plan)
+    operations, peer = 2 * m * n * depth * (1 + operation.gated), None if operation.gated else partial(_peer, plan)
     return Job(launch_of(chosen), given, reference, 2.0**-7, operations, peer)
 
 
 _GEMM, _GEMV = Workload(_gemm, (130, 264, 576), (2048, 2048, 1024)), Workload(_gemm, (3, 264, 1088), (1, 12288, 4096))
-WORKLOADS = {kernel.name: _GEMV if kernel.usual.tile_m else _GEMM for kernel in GEMMS}
+WORKLOADS = {kernel.name: _GEMV if kernel.defaults["tile_m"] else _GEMM for kernel in GEMMS}

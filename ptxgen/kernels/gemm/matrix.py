@@ -1,11 +1,13 @@
-"""An operand within the kernel: its strips in global memory, its slices in a stage, and its outer scales."""
+"""An operand within the kernel: its strips in global memory, its tiles in a stage, and its outer scales."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.values import Reg
-from ptxgen.isa.types import f32, u32
+from ptxgen.isa.types import u8, u32
+from ptxgen.kernels.dependent import prefetch
 from ptxgen.kernels.gemm.plan import Plan
 from ptxgen.kernels.gemm.schedule import Work
 from ptxgen.layout.nested import Index, ceil_div
@@ -14,71 +16,96 @@ from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.tensor import GlobalTensor
 
+Factor = Fragment | Reg[Any]
+"""One scale for a whole tile, or a column or a row of them."""
+
 
 class Matrix:
-    """A batch's matrices follow each other. Rows past the last repeat it, and their products are never stored."""
+    """All the matrices of an operand, which follow each other. The products of rows past the last are never stored."""
 
     def __init__(self, k: Builder, plan: Plan, given: Mapping[str, Any], name: str) -> None:
-        self._k, self._plan, self._given, self._name = k, plan, given, name
-        (self.kind, self._tile_rows), self.axis = plan.operands[name], int(name != "a")
+        self._k, self._plan, self._given, self.name = k, plan, given, name
+        (self.kind, self.tile_rows), self.axis = plan.operands[name], int(name != "a")
         """The axis of the product that its rows lie along."""
-        self._rows = given["mn"[self.axis]]
+        is_single = plan.operation.grouped and name == "a"
+        self._rows = given["mn"[self.axis]] * (1 if is_single else given["batches"])
+        self._scale_stride: int = getattr(plan.operation, f"{name}_scale_stride")
 
-    def _first(self, work: Work) -> Reg[u32]:
-        return work.batch * self._rows + (work.row, work.column)[self.axis]
+    @classmethod
+    def each(cls, k: Builder, plan: Plan, given: Mapping[str, Any]) -> list["Matrix"]:
+        """Return A, and then each B."""
+        return [cls(k, plan, given, name) for name in plan.operands]
+
+    def first_row(self, work: Work) -> Reg[u32]:
+        """Return the row at which a tile starts, counted through all the matrices."""
+        return work.batch * self._given["n"] + work.column if self.axis else work.row
+
+    def prefetch(self, work: Work) -> None:
+        """From every thread, ask L2 for the rows that the first stages will hold."""
+        k, plan, bits = self._k, self._plan, self.kind.bits
+        row_bytes = ceil_div(self._given["depth"], 128 // bits) * 16
+        start = work.first_iteration * (plan.iteration_k * bits // 8)
+        size, first = (
+            k.min(row_bytes - start, plan.config.stages * plan.config.tile_k * bits // 8),
+            self.first_row(work),
+        )
+        with k.for_(first + k.tid.x, k.min(first + self.tile_rows, self._rows), plan.block) as row:
+            prefetch(k, self._given[self.name].view(u8).row(row, row_bytes) + start, size, when=size != 0)
 
     def strips(self, work: Work) -> list[tuple[GlobalTensor, int]]:
-        """What it puts into the stages, and every how many steps that moves on."""
-        k, plan, kind, given, name = self._k, self._plan, self.kind, self._given, self._name
-        rows, first, vector = self._rows * given["batches"], self._first(work), 128 // kind.bits
-        shape, start = (rows, ceil_div(given["depth"], vector) * vector), work.first_trip * plan.trip_k
+        """Return what a `Pipeline` cuts this operand's tiles from, and every how many steps each strip moves on."""
+        k, plan, kind, given, name = self._k, self._plan, self.kind, self._given, self.name
+        first, vector = self.first_row(work), 128 // kind.bits
+        shape, start = (self._rows, ceil_div(given["depth"], vector) * vector), work.first_iteration * plan.iteration_k
         whole = GlobalTensor.of(
             k, given[name], shape, element=kind.element, align=vector, tensor_map=given.get(f"{name}_map")
         )
-        found = [
-            (whole.narrow(0, first, self._tile_rows).clamped(0).narrow(1, start, shape[1] - start, multiple=vector), 1)
-        ]
+        rows = whole.narrow(0, first, self.tile_rows).clamped(0)
+        found = [(rows.narrow(1, start, shape[1] - start, multiple=vector), 1)]
         if group := kind.inner_group:
             pointer, tensor_map = given[f"{name}_scales"], given.get(f"{name}_scales_map")
-            shape = rows, ceil_div(given["depth"], group)
+            shape = self._rows, ceil_div(given["depth"], group)
             atoms = plan.scales_of(name).strip(k, pointer, shape, first, start // group, tensor_map=tensor_map)
-            found.append((atoms, ceil_div(group * ATOM_COLUMNS, plan.options.tile_k)))
+            found.append((atoms, ceil_div(group * ATOM_COLUMNS, plan.config.tile_k)))
         return found
 
     def values_in(self, stage: Sequence[SharedTile]) -> SharedTile:
-        return stage[list(self._plan.stage).index(self._name)]
+        return stage[list(self._plan.stage).index(self.name)]
 
     def scales_in(self, stage: Sequence[SharedTile], work: Work) -> SharedTile:
-        """The inner scales, as [row, group]."""
-        atoms = stage[list(self._plan.stage).index(f"{self._name}_scales")]
-        return self._plan.scales_of(self._name).view(atoms, self._first(work))
+        """Return the inner scales in a stage, as [row, group]."""
+        atoms = stage[list(self._plan.stage).index(f"{self.name}_scales")]
+        return self._plan.scales_of(self.name).view(atoms, self.first_row(work))
 
-    def outer_scales(self, sums: Fragment, work: Work, position: Index) -> Fragment | Reg[f32]:
-        """Those that apply at a position along K, for the rows of `sums`, or its columns if this is a B."""
-        k, kind, first, height = self._k, self.kind, self._first(work), self._tile_rows
-        (block, group), rows = kind.outer or (None, None), self._rows * self._given["batches"]
-        scales = self._given[f"{self._name}_scales"].view(kind.scale.ptx)
+    def outer_scales(self, values: Fragment, work: Work, position: Index) -> Factor:
+        """Load the scales that apply at a position along K to the rows of `values`, or its columns if this is a B."""
+        k, kind, first, height = self._k, self.kind, self.first_row(work), values.shape[self.axis]
+        (block, group), scales = kind.outer or (None, None), self._given[f"{self.name}_scales"].view(kind.scale.ptx)
         groups = ceil_div(self._given["depth"], group) if group else 1
         if group:
             scales = scales + k.min(position // group, groups - 1)
+        if block is None:
+            return k.ld(scales, nc=True)
         if block == 1:
-            line = GlobalTensor.of(k, scales, (rows, 1), (groups, 0)).narrow(0, first, height)
+            line = GlobalTensor.of(k, scales, (self._rows, 1), (groups, 0)).narrow(0, first, height)
             line = line.clamped(0) if group else line
-            return sums.load_matching(line.T if self.axis else line).to(f32)
+            return values.load_matching(line.T if self.axis else line)
 
-        def scale(row: Index) -> Reg[f32]:
-            place = scales + k.mul_wide(k.min(first + row, rows - 1) // block, groups) if block else scales
-            return k.convert(f32, k.ld(place, nc=True))
+        def scale(row: Index) -> Reg[Any]:
+            return k.ld(scales + k.mul_wide(k.min(first + row, self._rows - 1) // block, groups), nc=True)
 
-        if block is None or block % height == 0:
+        # No block of rows straddles two matrices, so the scale changes only at multiples of this from a tile's start.
+        unit = math.gcd(block, height, self.tile_rows)
+        if unit == height:
             return scale(0)
-        shape = (1, height) if self.axis else (height, 1)
-        blank = Fragment.full(sums._thread, sums.partition.coarsened(shape), sums.element, 0)
-        return blank.map_indexed(lambda _, *at: scale(at[self.axis]))
+        coarse = values.partition.coarsened((1, height // unit) if self.axis else (height // unit, 1))
+        blank = Fragment.full(values._thread, coarse, values.element, 0)
+        return blank.map_indexed(lambda _, *at: scale(at[self.axis] * unit))
 
-    def final_scales(self, sums: Fragment, work: Work) -> Sequence[Fragment | Reg[f32]]:
-        """Those that hold along all of K."""
-        found = [self.outer_scales(sums, work, 0)] if self.kind.outer and not self.kind.outer_group else []
+    def final_scales(self, values: Fragment, work: Work) -> list[Factor]:
+        """Load the scales that hold along all of K."""
+        found = [self.outer_scales(values, work, 0)] if self.kind.outer and not self.kind.outer_group else []
         if self.kind.two_level:
-            found.append(self._k.ld(self._given[f"{self._name}_tensor_scale"], nc=True))
+            tensor_scale, stride = self._given[f"{self.name}_tensor_scale"], self._scale_stride
+            found.append(self._k.ld(tensor_scale + work.batch * stride if stride else tensor_scale, nc=True))
         return found

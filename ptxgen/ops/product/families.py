@@ -1,33 +1,18 @@
 """The families of kernels that multiply matrices, and a product's candidates among them."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 
-from attrs import asdict
-
 from ptxgen.isa.chips import Chip
-from ptxgen.kernels.gemm.kernel import launch_of
-from ptxgen.kernels.gemm.launch import Problem
-from ptxgen.kernels.gemm.options import Options
+from ptxgen.kernels.gemm.choice import gemm_launches
 from ptxgen.kernels.launch import Launch
 from ptxgen.kernels.product import Product
-from ptxgen.toolchain.roofline import candidates
 
 Family = Callable[[Product, Chip], Sequence[Launch]]
 
 
-def _gemms(product: Product, chip: Chip) -> list[Launch]:
-    fields = asdict(product)
-    if fields.pop("norm"):
-        return []
-    problem = Problem(*map(fields.pop, Problem._fields))
-    options = Options(**fields, align=math.gcd(8, product.n))  # type: ignore[arg-type]
-    return [launch_of(tiling) for tiling in candidates(options, problem, chip)]
-
-
-FAMILIES: list[Family] = [_gemms]
+FAMILIES: list[Family] = [gemm_launches]
 """In order of preference. The general GEMMs come last, and raise the reason where a product cannot be made at all."""
 
 

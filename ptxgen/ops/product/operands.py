@@ -13,9 +13,10 @@ from ptxgen.isa.table import exists_on
 from ptxgen.isa.targets import Target
 from ptxgen.kernels.cast.plan import dequantize_launch, relayout_launch
 from ptxgen.kernels.gemm.kinds import HALVES, kind_of
-from ptxgen.kernels.gemm.launch import Problem
 from ptxgen.kernels.gemm.padding import pad_launch
-from ptxgen.kernels.gemm.plan import native_atom
+from ptxgen.kernels.gemm.plan import Problem, native_atom
+from ptxgen.kernels.gemm.tiling import as_dense
+from ptxgen.kernels.gemm.unpacking_loop import unpacks_on_wgmma
 from ptxgen.layout.scales import ATOM_ROWS
 from ptxgen.ops.buffers import known_buffers
 from ptxgen.ops.call import Call, Given
@@ -25,6 +26,8 @@ from ptxgen.tiles.atoms import MmaAtom
 
 MANY_ROWS = 1024
 """From this many rows of x on, w is widened once in memory, and not again by each tile of rows."""
+MANY_ROWS_ON_WGMMA = 8192
+"""The same where unpacking hides under `wgmma`. By the model, widening costs under 5% of a product from here on."""
 _LONGEST_INT8 = 2**17
 """So many products of 8-bit integers could overflow their sum."""
 _ONE = int(np.float32(1).view(np.uint32))
@@ -45,23 +48,25 @@ def _plain(scheme: Scheme) -> str:
     return scheme.but(layout="plain", packed_scales=False, zero_point=False).text
 
 
-def _interleaved(scheme: Scheme, rows: int, problem: Problem) -> str | None:
-    """None where the scales cannot be in that layout."""
+def _interleaved(scheme: Scheme, problem: Problem) -> str | None:
+    """The scheme with interleaved scales, for `problem.batches` matrices of `problem.m` rows; None if it has none."""
     group = scheme.granularity[1] or 0
     fits = scheme.granularity in ((1, 16), (1, 32)) and scheme.scale_bytes == 1 and problem.depth % group == 0
-    in_whole_atoms = problem.batches == 1 or rows % ATOM_ROWS == 0
+    in_whole_atoms = problem.batches == 1 or problem.m % ATOM_ROWS == 0
     return scheme.but(layout="interleaved", packed_scales=False).text if fits and in_whole_atoms else None
 
 
-def _for_half(scheme: Scheme, rows: int, problem: Problem, half: str) -> str:
+def _for_half(scheme: Scheme, problem: Problem, half: str) -> str:
     """Scales go into the elements only where each product of a code and a scale is a value of the 16-bit type."""
     is_exact = half == "bf16" if scheme.scale == "ue8m0" else scheme.values.element.bits < 8
-    return (is_exact and _interleaved(scheme, rows, problem)) or _plain(scheme)
+    return (is_exact and _interleaved(scheme, problem)) or _plain(scheme)
 
 
 @lru_cache(maxsize=4096)
-def routes(x: str, w: str, target: Target, problem: Problem) -> tuple[Route, Route]:
-    """Each of `x` and `w` is a float type or a scheme."""
+def routes(
+    x: str, w: str, target: Target, problem: Problem, out: str = "bf16", grouped: bool = False
+) -> tuple[Route, Route]:
+    """Return how each operand comes to the kernel. Each of `x`, `w` and `out` is a float type or a scheme."""
     halves = {text for text in (x, w) if text in HALVES}
     if "f32" in (x, w) or len(halves) > 1:
         found = " by ".join(text if text in (*HALVES, "f32") else str(get_scheme(text)) for text in (x, w))
@@ -69,10 +74,10 @@ def routes(x: str, w: str, target: Target, problem: Problem) -> tuple[Route, Rou
             f"matmul takes quantised tensors, and arrays of bf16 or of f16; not {found}.\n"
             'Convert the arrays to one of those, or quantise them: ops.quantize(x, "nvfp4").'
         )
-    sides = (x, problem.m), (w, problem.n)
+    sides = (x, problem._replace(batches=1) if grouped else problem), (w, problem._replace(m=problem.n))
     has_zeros = [text not in HALVES and get_scheme(text).zero_point for text in (x, w)]
     if not halves and not any(has_zeros):
-        inner = [_interleaved(get_scheme(text), rows, problem) for text, rows in sides]
+        inner = [_interleaved(get_scheme(text), side) for text, side in sides]
         left, right = (found or _plain(get_scheme(text)) for found, text in zip(inner, (x, w), strict=True))
         atom = native_atom(kind_of(left), kind_of(right), target)
         if (
@@ -83,10 +88,11 @@ def routes(x: str, w: str, target: Target, problem: Problem) -> tuple[Route, Rou
             return Route(left), Route(right)
     half = next(iter(halves), "bf16")
     first, second = (
-        Route(text) if text in HALVES else Route(_for_half(get_scheme(text), rows, problem, half), half)
-        for text, rows in sides
+        Route(text) if text in HALVES else Route(_for_half(get_scheme(text), side, half), half) for text, side in sides
     )
-    return first, second if problem.m >= MANY_ROWS or has_zeros[1] else Route(second.stored)
+    most = MANY_ROWS_ON_WGMMA if unpacks_on_wgmma(target, first.kind, second.stored, out) else MANY_ROWS
+    rows = as_dense(problem).m if grouped else problem.m
+    return first, second if rows >= most or has_zeros[1] else Route(second.stored)
 
 
 def buffers_for(call: Call, operand: Given, route: Route) -> tuple[Any, ...]:
@@ -118,7 +124,7 @@ def _without_zeros(call: Call, q: QuantizedTensor, half: str) -> tuple[Any, Any]
 
 def _widened(call: Call, q: QuantizedTensor, half: str) -> Any:
     """A tensor's codes as a 16-bit type, multiplied by its scales if those are interleaved."""
-    scheme, one = q.scheme, call.filled((1,), "f32", _ONE)
+    scheme, one = q.scheme, call.filled((), "f32", _ONE)
     if scheme.layout == "interleaved":
         buffers = (*q._buffers[:2], one)[: len(q._buffers)]
     else:
