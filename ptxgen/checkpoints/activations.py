@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ptxgen import ops
 from ptxgen.formats.schemes import Scheme, get_scheme
 from ptxgen.isa.targets import Target
-from ptxgen.kernels.gemm.launch import Problem
+from ptxgen.kernels.gemm.plan import Problem
 from ptxgen.ops.product.operands import routes
 from ptxgen.ops.tensor import QuantizedTensor
 
