@@ -11,24 +11,11 @@ import typer
 from attrs import asdict
 
 from ptxgen.errors import Location
+from ptxgen.progress import progress_bar as progress_bar
 
 if TYPE_CHECKING:
     from ptxgen.sim.profiler import LineCounts
     from ptxgen.sim.tracer import Assignment
-
-
-@contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of the work done and the whole. It draws on stderr, if that is a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-        task = bar.add_task(title, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def print_patch(text: str) -> None:

@@ -1,21 +1,17 @@
-"""Choosing among a launch record's candidates: timing them on a GPU, and remembering the fastest in the cache."""
+"""Choosing among a launch record's candidates with the autotuner, which remembers the fastest in the cache."""
 
-import hashlib
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
-from ptxgen.errors import InputError
-from ptxgen.files import read_text, write_files
 from ptxgen.kernels.launch import Launch
 from ptxgen.ops.homes import OnDevice
 from ptxgen.ops.launching import Runner, Workspace, runner_for
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
-from ptxgen.runtime.timing import time_on
-from ptxgen.toolchain.cache import cache_folder
+from ptxgen.tuning.results import best_index
+from ptxgen.tuning.search import TOLERANCE, Entrant, Prepared, Search
+from ptxgen.tuning.store import Entry, code_of
 
 CANDIDATES, RUNS = 8, 20
 
@@ -27,24 +23,24 @@ class Choice:
     """
 
     def __init__(self, device: Device, launch: Launch) -> None:
-        self._device, self._candidates = device, launch.candidates
+        self._device, self._candidates = device, launch.candidates[:CANDIDATES]
         remembered = self._recall()
         self.runner: Runner = runner_for(device, remembered or launch)
         self._is_final = bool(remembered or not launch.alternatives)
 
-    def _path(self, gpu: Gpu) -> Path:
-        """A result holds for this model of GPU and these very candidates."""
-        key = "\n".join([gpu._backend.context.name, *sorted(map(str, self._candidates))])
-        return cache_folder() / "tuned" / hashlib.sha256(key.encode()).hexdigest()
+    def _entry(self, gpu: Gpu) -> Entry:
+        return Entry(gpu, "\n".join(map(str, self._candidates)))
 
     def _recall(self) -> Launch | None:
-        if not isinstance(self._device, Gpu) or len(self._candidates) == 1:
+        """Only the winner's code is compared with the kept result, since building them all would delay a first call."""
+        gpu = self._device
+        if not (isinstance(gpu, Gpu) and len(self._candidates) > 1 and (kept := self._entry(gpu).read())):
             return None
-        try:
-            text = read_text(self._path(self._device)).strip()
-        except InputError:
+        candidates, codes = kept
+        if len(codes) != len(self._candidates):
             return None
-        return next((launch for launch in self._candidates if str(launch) == text), None)
+        winner = self._candidates[best := best_index(candidates)]
+        return winner if code_of(winner.build(gpu.target)) == codes[best] else None
 
     def tune(self, given: Mapping[str, Any], home: OnDevice) -> None:
         """Time the first few candidates on these arguments, unless that has been done or there is no GPU."""
@@ -52,17 +48,22 @@ class Choice:
             self.runner, self._is_final = runner_for(gpu, self._recall() or self._measure(gpu, given, home)), True
 
     def _measure(self, gpu: Gpu, given: Mapping[str, Any], home: OnDevice) -> Launch:
-        gpu._waitable(None, "Tuning")
-        gpu.synchronize()
+        """A quantised result is not compared, since another order of summing may change its codes."""
+        outputs = {} if "out_scales" in given else {"out": given["out"]}
 
-        def microseconds(launch: Launch) -> float:
-            return time_on(gpu, partial(runner_for(gpu, launch), given), RUNS).median
+        def entrant(launch: Launch) -> Entrant:
+            return Entrant(
+                launch.params,
+                build=partial(launch.build, gpu.target),
+                load=lambda _: runner_for(gpu, launch).function,
+                prepare=lambda _: Prepared(partial(runner_for(gpu, launch), given), outputs),
+            )
 
-        with gpu.stream(), Workspace(gpu, home):
-            fastest = min(self._candidates[:CANDIDATES], key=microseconds)
-        with suppress(InputError):
-            write_files({self._path(gpu): f"{fastest}\n".encode()})
-        return fastest
+        search = Search(gpu, list(map(entrant, self._candidates)))
+        with Workspace(gpu, home):
+            candidates = search.run(runs=RUNS, check=True, tolerance=TOLERANCE, allow_spills=True)
+        self._entry(gpu).write(candidates, search.codes)
+        return self._candidates[best_index(candidates)]
 
 
 choice_for = lru_cache(maxsize=4096)(Choice)

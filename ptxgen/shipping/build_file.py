@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptxgen.errors import InputError
+from ptxgen.files import read_text, write_files
 from ptxgen.isa.targets import Target, get_target
 from ptxgen.records import field, reading, record
 
@@ -50,3 +51,28 @@ def _order(name: str, fields: dict[str, Any]) -> Order:
     targets = tuple(dict.fromkeys(map(get_target, [typed] if isinstance(typed, str) else typed)))
     kernel, params = field(fields, "kernel", str, name), field(fields, "params", dict, {})
     return Order(name, kernel, params, targets, *(field(fields, key, bool, False) for key in ("cubin", "header")))
+
+
+def set_params(path: Path, name: str, kernel: str, params: Mapping[str, Any], target: Target) -> None:
+    """Set parameters in the table `[kernels.NAME]`, and keep the file's other entries and its comments.
+
+    A missing file or table is created, for `kernel` on `target`.
+    """
+    import tomlkit
+
+    document = tomlkit.document()
+    if path.exists():
+        with reading(path, "a TOML build file", tomllib.loads) as found:
+            field(record(found, "A build file", [*_SHARED_KEYS, "kernels"]), "kernels", dict, {})
+        document = tomlkit.parse(read_text(path))
+    tables = document.setdefault("kernels", tomlkit.table(is_super_table=True))
+    if name not in tables:
+        if not (kernel.isidentifier() or (path.parent / kernel.rpartition(":")[0]).resolve().is_file()):
+            raise InputError(f"The kernel {kernel} is in no file; save it in one, and add [kernels.{name}] to {path}.")
+        tables[name] = {"kernel": kernel, "targets": [target.name]}
+    table = record(tables[name], f"The table [kernels.{name}] of {path}", ["kernel", "params", *_SHARED_KEYS])
+    order = _order(name, {"targets": target.name, **tomllib.loads(tomlkit.dumps(document))["kernels"][name]})
+    if order.kernel.rpartition(":")[2] != kernel.rpartition(":")[2]:
+        raise InputError(f"In {path}, [kernels.{name}] builds {order.kernel}, not {kernel}; give another name.")
+    table.setdefault("params", tomlkit.inline_table()).update(params)
+    write_files({path: tomlkit.dumps(document).encode()})
