@@ -43,7 +43,9 @@ nav:
       - devices.md
       - interop.md
       - simulator.md
+      - tensor-core-sums.md
       - testing.md
+      - tuning.md
       - shipping.md
   - The library:
       - quantising.md

@@ -12,8 +12,20 @@ from safetensors.numpy import save_file
 from support.pages import blocks, save_files
 from support.paths import ROOT
 
-ORDER = "errors files records signatures isa ir formats builder layout tiles kernels toolchain shipping driver".split()
-ORDER += ["sim", "runtime", "ops", "checkpoints", "models", "diagnostics", "cli", "testing"]
+ORDER = "errors files progress records signatures isa ir formats builder layout tiles kernels toolchain".split()
+ORDER += [
+    "shipping",
+    "driver",
+    "sim",
+    "runtime",
+    "tuning",
+    "ops",
+    "checkpoints",
+    "models",
+    "diagnostics",
+    "cli",
+    "testing",
+]
 ISOLATED = {"driver": {"errors"}, "sim": {"errors", "isa", "ir"}, "layout": {"errors", "signatures"}}
 
 

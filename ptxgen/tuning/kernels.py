@@ -70,7 +70,9 @@ def autotune(
     require_runs(runs)
     combinations = _combinations(choices)
     bound = [kernel._bind(params) for params in combinations]
-    launches = [_Launch(*(x(params) if callable(x) else x for x in (arguments, grid, block)), outputs) for params in bound]
+    launches = [
+        _Launch(*(x(params) if callable(x) else x for x in (arguments, grid, block)), outputs) for params in bound
+    ]
     chosen = get_device(_device_of(launches[0].arguments) if device is None else device)
     problem = [(params, launch.describe(chosen)) for params, launch in zip(combinations, launches, strict=True)]
 
@@ -137,7 +139,7 @@ class _Launch:
         def described(value: object, what: str, *, is_restored: bool) -> object:
             if isinstance(value, EncodedMap):
                 return value.description
-            if not (_is_array(value) or is_restored and self._outputs):
+            if not (_is_array(value) or (is_restored and self._outputs)):
                 return int(value) if isinstance(value, numbers.Integral) else None
             view = loan.look(value, what)
             if is_restored and not view.contiguous:

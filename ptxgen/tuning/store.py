@@ -42,6 +42,8 @@ class Entry:
             return None
 
     def write(self, candidates: Sequence[Candidate], codes: Sequence[str]) -> None:
-        rows = [(code, dict(c.params), c.dropped, c.registers, c.times) for code, c in zip(codes, candidates, strict=True)]
+        rows = [
+            (code, dict(c.params), c.dropped, c.registers, c.times) for code, c in zip(codes, candidates, strict=True)
+        ]
         with suppress(InputError):
             write_files({self._path: json.dumps(rows).encode()})

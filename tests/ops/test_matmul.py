@@ -7,7 +7,7 @@ from ptxgen.errors import InputError
 from ptxgen.formats import SCHEMES
 from ptxgen.ops import tuning
 from ptxgen.ops.product import operands
-from ptxgen.runtime.timing import Times
+from ptxgen.tuning import Times, search
 
 TARGETS = "sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"
 KINDS = [*SCHEMES, "bf16", "f16"]
@@ -129,7 +129,7 @@ def test_a_quantised_result_is_the_f32_one_quantised(monkeypatch, scheme, global
     x, w = operand("mxfp8", m, 64, device=device), operand("mxfp8", 96, 64, device=device)
     expected = ops.quantize(ops.matmul(x, w, activation="silu"), scheme, global_scale=global_scale)
     execute = device._backend._execute
-    monkeypatch.setattr(device._backend, "_execute", lambda code, *rest: (names.append(code), execute(code, *rest)))
+    monkeypatch.setattr(device._backend, "_execute", lambda code, *rest: names.append(code) or execute(code, *rest))
     q = ops.matmul(x, w, activation="silu", out_scheme=scheme, global_scale=global_scale)
     assert len(names) == launches
     for part in ("data", "stored_scales", "global_scale"):
@@ -194,7 +194,7 @@ def test_tuning_keeps_the_fastest_for_later_programs(gpu, monkeypatch, tmp_path,
 
     x, w, times = operand("bf16", 3, 64), operand("bf16", 300, 64), iter([5, 4, 6])
     monkeypatch.setenv("PTXGEN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(tuning, "time_on", timed)
+    monkeypatch.setattr(search, "time_on", timed)
     monkeypatch.setattr(tuning, "CANDIDATES", 2)
     modelled, tuned = chosen(), chosen(tune=True)
     assert modelled != tuned == chosen() == chosen(tune=True)
@@ -207,11 +207,13 @@ def test_tuning_keeps_the_fastest_for_later_programs(gpu, monkeypatch, tmp_path,
 def test_a_tuned_choice_serves_the_same_problem_in_any_shape(gpu, monkeypatch, tmp_path, runners):
     x, w, times = operand("bf16", 6, 64), operand("bf16", 296, 64), iter([5, 4])
     monkeypatch.setenv("PTXGEN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(tuning, "time_on", lambda *_: Times(next(times), 0, 0))
+    monkeypatch.setattr(search, "time_on", lambda *_: Times(next(times), 0, 0))
     monkeypatch.setattr(tuning, "CANDIDATES", 2)
+    chosen = []
     for shape, tune in [((2, 3, 64), False), ((6, 64), True), ((2, 3, 64), False), ((3, 2, 64), False)]:
         ops.matmul(x.reshape(shape), w, tune=tune, device=gpu)
-    modelled, *others = (runner.launch for runner in runners)
+        chosen.append(runners[-1].launch)
+    modelled, *others = chosen
     assert others == [modelled.alternatives[0]] * 3
 
 

@@ -62,7 +62,9 @@ def test_the_fastest_of_those_that_build_fit_and_agree_is_chosen(gpu, times, cap
     assert (result.params, result.timed, result.checked, result.cached) == ({"threads": 64}, True, True, False)
     reasons = [each.dropped for each in result.candidates]
     assert [reason is None for reason in reasons] == [True, False, False, False, False, True, True]
-    assert all(word in reason for word, reason in zip(["odd block", "2048", "shared", "3.0"], reasons[1:5], strict=True))
+    assert all(
+        word in reason for word, reason in zip(["odd block", "2048", "shared", "3.0"], reasons[1:5], strict=True)
+    )
     assert x.numpy().tolist() == [1] * 128
     assert "* threads=64" in capsys.readouterr().err
 
@@ -117,7 +119,9 @@ def test_the_choice_goes_into_a_build_file_that_gen_takes(cli, gpu, times, tmp_p
     result.write(path)
     assert cli(f"gen {path} -o built").code == 0
     assert gpu.load_best("built", "bump").manifest.params["threads"] == 64
-    text = '# Mine.\r\ntargets = ["sm_80"]\r\n[kernels.fast]\r\nkernel = "a.py:bump"\r\nparams = {step = 2.0}  # Why.\r\n'
+    text = (
+        '# Mine.\r\ntargets = ["sm_80"]\r\n[kernels.fast]\r\nkernel = "a.py:bump"\r\nparams = {step = 2.0}  # Why.\r\n'
+    )
     path.write_text("\ufeff" + text + "[kernels.quantize]\n")
     result.write(path, "fast")
     assert tomllib.loads(kept := path.read_text())["kernels"]["fast"]["params"] == {"step": 2, "threads": 64}
