@@ -34,7 +34,7 @@ _COPY = """mov.u32 %s, tiles; shr.u32 %word, %s, 4; and.b32 %word, %word, 0x3FFF
 mad.lo.u32 %s, %t, 4, %s; mad.wide.u32 %image, %t, 4, %image;"""
 
 
-def _variants(prefix: str, target: Target) -> Iterator[Variant]:
+def variants_on(prefix: str, target: Target) -> Iterator[Variant]:
     forms = dict.fromkeys(form for name, rows in instructions().items() if name.startswith(prefix) for _, form in rows)
     for form in forms:
         for choice in form.choices():
@@ -43,11 +43,11 @@ def _variants(prefix: str, target: Target) -> Iterator[Variant]:
 
 def matrix_trials(target: Target) -> Trials:
     trials: Trials = {}
-    for variant in _variants("mma", target):
-        quartered = _facts(variant)[0] == [8, 8, 4] and "f16" in variant.qualifiers
+    for variant in variants_on("mma", target):
+        quartered = facts_of(variant)[0] == [8, 8, 4] and "f16" in variant.qualifiers
         trials[variant.spelling] = partial(_quarters if quartered else _product, target, variant)
-    for variant in _variants("wgmma.mma_async", target):
-        (_, n, _), from_shared = _facts(variant)[0], isinstance(variant.sources["a"], Value)
+    for variant in variants_on("wgmma.mma_async", target):
+        (_, n, _), from_shared = facts_of(variant)[0], isinstance(variant.sources["a"], Value)
         if "aligned" not in variant.qualifiers or "satfinite" in variant.qualifiers or n not in (8, 64, 256):
             continue
         swizzles = (0, *[32] * ("metadata" not in variant.sources), 64, 128) if n == 64 else (128,)
@@ -59,7 +59,7 @@ def matrix_trials(target: Target) -> Trials:
     return trials
 
 
-def _facts(variant: Variant) -> tuple[list[int], list[str]]:
+def facts_of(variant: Variant) -> tuple[list[int], list[str]]:
     shape = next(word for word in variant.qualifiers if re.match(r"m\d", word))
     return list(map(int, re.findall(r"\d+", shape))), [word for word in variant.qualifiers if role(word) == "type"]
 
@@ -70,7 +70,7 @@ def _last(slot: Any) -> int:
 
 
 def _product(target: Target, variant: Variant, swizzle: int = 0, transposed: bool = False) -> Trial:
-    (m, n, k), (sums, *names) = _facts(variant)
+    (m, n, k), (sums, *names) = facts_of(variant)
     random, words, slots = np.random.default_rng(0), variant.qualifiers, variant.sources
     in_bytes = any(word.endswith("f8f6f4") for word in words)
     a, b = fragments.exact_values(random, names[0], m, k), fragments.exact_values(random, names[1], n, k)
@@ -106,7 +106,7 @@ def _scales(
     selectors, row = variant.sources[f"select_{name}"], np.arange(shape[0])
     assert isinstance(selectors, Values)
     (byte, thread), scales = map(_last, selectors.items), 2.0 ** random.integers(-1, 2, (32, 4))
-    dtype = as_dtype(_facts(variant)[1][-1].replace("ue4m3", "e4m3"))
+    dtype = as_dtype(facts_of(variant)[1][-1].replace("ue4m3", "e4m3"))
     given[f"scale_{name}"], given[f"select_{name}"] = scales.astype(dtype).view("u4").T, f"{{{byte}, {thread}}}"
     lanes = 4 * (row % 8) + (2 * thread + row // 8 if name == "a" else thread)
     return np.repeat(scales[lanes, byte : byte + count], shape[1] // count, axis=1)
@@ -114,7 +114,7 @@ def _scales(
 
 def _quarters(target: Target, variant: Variant) -> Trial:
     """m8n8k4 on f16, where each quarter of the warp has a product of its own."""
-    (sums, _, _, addend), random = _facts(variant)[1], np.random.default_rng(0)
+    (sums, _, _, addend), random = facts_of(variant)[1], np.random.default_rng(0)
     (a, b), c = fragments.exact_values(random, "f16", 2, 4, 8, 4), fragments.exact_addends(random, "f16", 4, 8, 8)
     lane, i = np.arange(32), np.arange(8)[:, None]
     quarter, upper, layouts = lane // 4 % 4, lane // 16 * 4, [w for w in variant.qualifiers if w in ("row", "col")]

@@ -5,13 +5,14 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ptxgen.kernels.launch import Launch
+from ptxgen.ops.building import cached_build
 from ptxgen.ops.homes import OnDevice
 from ptxgen.ops.launching import Runner, Workspace, runner_for
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
 from ptxgen.tuning.results import best_index
 from ptxgen.tuning.search import TOLERANCE, Entrant, Prepared, Search
-from ptxgen.tuning.store import Entry, code_of
+from ptxgen.tuning.store import KeptResult, code_of
 
 CANDIDATES, RUNS = 8, 20
 
@@ -28,8 +29,8 @@ class Choice:
         self.runner: Runner = runner_for(device, remembered or launch)
         self._is_final = bool(remembered or not launch.alternatives)
 
-    def _entry(self, gpu: Gpu) -> Entry:
-        return Entry(gpu, "\n".join(map(str, self._candidates)))
+    def _entry(self, gpu: Gpu) -> KeptResult:
+        return KeptResult(gpu, "\n".join(map(str, self._candidates)))
 
     def _recall(self) -> Launch | None:
         """Only the winner's code is compared with the kept result, since building them all would delay a first call."""
@@ -37,10 +38,8 @@ class Choice:
         if not (isinstance(gpu, Gpu) and len(self._candidates) > 1 and (kept := self._entry(gpu).read())):
             return None
         candidates, codes = kept
-        if len(codes) != len(self._candidates):
-            return None
         winner = self._candidates[best := best_index(candidates)]
-        return winner if code_of(winner.build(gpu.target)) == codes[best] else None
+        return winner if code_of(cached_build(winner.kernel, gpu.target, winner.params)) == codes[best] else None
 
     def tune(self, given: Mapping[str, Any], home: OnDevice) -> None:
         """Time the first few candidates on these arguments, unless that has been done or there is no GPU."""
@@ -54,7 +53,7 @@ class Choice:
         def entrant(launch: Launch) -> Entrant:
             return Entrant(
                 launch.params,
-                build=partial(launch.build, gpu.target),
+                build=partial(cached_build, launch.kernel, gpu.target, launch.params),
                 load=lambda _: runner_for(gpu, launch).function,
                 prepare=lambda _: Prepared(partial(runner_for(gpu, launch), given), outputs),
             )

@@ -26,7 +26,7 @@ from ptxgen.runtime.tensor_map import EncodedMap
 from ptxgen.runtime.timing import require_runs
 from ptxgen.tuning.results import Tuning
 from ptxgen.tuning.search import TOLERANCE, Entrant, Prepared, Search
-from ptxgen.tuning.store import Entry
+from ptxgen.tuning.store import KeptResult
 
 MAX_CANDIDATES = 1024
 
@@ -81,7 +81,7 @@ def autotune(
         for params, launch in zip(combinations, launches, strict=True)
     ]
     search, checks = Search(chosen, entrants), isinstance(chosen, Gpu) if check is None else bool(check)
-    entry = Entry(chosen, repr([problem, checks, tolerance, allow_spills])) if isinstance(chosen, Gpu) else None
+    entry = KeptResult(chosen, repr([problem, checks, tolerance, allow_spills])) if isinstance(chosen, Gpu) else None
     if cache and entry and (kept := entry.read()) and kept[1] == search.codes:
         result = Tuning(kernel, chosen, kept[0], checks, cached=True)
     else:

@@ -3,47 +3,32 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 
-from ptxgen.errors import InputError
-from ptxgen.files import read_text, write_files
 from ptxgen.ir.program import Program
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.timing import Times
-from ptxgen.toolchain.cache import cache_folder
-from ptxgen.tuning.results import Candidate, best_index
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+from ptxgen.toolchain.cache import Entry
+from ptxgen.tuning.results import Candidate
 
 
 def code_of(program: Program | None) -> str:
     """Return a digest of a candidate's PTX, or an empty text for one that could not be built."""
-    return _digest(program.ptx) if program else ""
+    return hashlib.sha256(program.ptx.encode()).hexdigest() if program else ""
 
 
-class Entry:
+class KeptResult:
     """The result for one model of GPU and one problem. It holds the digest of each candidate's code."""
 
     def __init__(self, gpu: Gpu, problem: str) -> None:
-        self._path = cache_folder() / "tuned" / _digest(f"{gpu._backend.context.name}\n{gpu.target}\n{problem}")
+        self._entry = Entry("tuned", gpu._backend.context.name, gpu.target.name, problem)
 
     def read(self) -> tuple[tuple[Candidate, ...], list[str]] | None:
-        """Return the candidates and their digests, or None if there is no intact entry."""
-        try:
-            rows = json.loads(read_text(self._path))
-            candidates = tuple(
-                Candidate(params, dropped, registers, times and Times(*map(float, times)))
-                for _, params, dropped, registers, times in rows
-            )
-            return (candidates, [row[0] for row in rows]) if candidates[best_index(candidates)].times else None
-        except (ValueError, TypeError):  # InputError and JSON's errors are among these.
+        """Return the candidates and their digests, or None if there is no intact result."""
+        if not (body := self._entry.read()):
             return None
+        rows, codes = json.loads(body)
+        return tuple(Candidate(params, why, count, times and Times(*times)) for params, why, count, times in rows), codes
 
     def write(self, candidates: Sequence[Candidate], codes: Sequence[str]) -> None:
-        rows = [
-            (code, dict(c.params), c.dropped, c.registers, c.times) for code, c in zip(codes, candidates, strict=True)
-        ]
-        with suppress(InputError):
-            write_files({self._path: json.dumps(rows).encode()})
+        rows = [(dict(each.params), each.dropped, each.registers, each.times) for each in candidates]
+        self._entry.write(json.dumps([rows, codes]).encode())

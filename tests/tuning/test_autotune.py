@@ -95,7 +95,7 @@ def test_the_choice_is_kept_by_gpu_problem_and_code(driver, gpu, times, monkeypa
     assert [measured(), measured()] == [True, False]
     monkeypatch.setattr(gpu._backend.context, "name", "Another GPU")
     assert measured()
-    for damage in (b"\xff", b"[]", b"[[1]]", b'[["", {}, null, 1, null]]', b"3"):
+    for damage in (b"", b"\xff" * 99):
         for entry in (tmp_path / "cache/tuned").iterdir():
             entry.write_bytes(damage)
         assert measured()
