@@ -36,9 +36,9 @@ class _Run(NamedTuple):
 def selftest(
     device: DeviceName = None,
     only: Annotated[str, typer.Option(metavar="TEXT", help="Run only the trials whose names contain this text.")] = "",
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="Where to write the JSON report.")
-    ] = Path("ptxgen-selftest.json"),
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the JSON report.")] = Path(
+        "ptxgen-selftest.json"
+    ),
     as_json: AsJson = False,
     record: Annotated[
         Path | None,
@@ -145,7 +145,9 @@ def _record(device: str | None, only: str, path: Path) -> _Run:
     write_files({path: recording.to_bytes()})
     say(f"{path} holds {len(recording.results)} probes" + f"; the driver refused {len(refused)}" * bool(refused) + ".")
     run = _replay(recording, "")
-    return _Run(gpu.name, run.target, faults + run.outcomes, len(probes) - done, {**(run.probes or {}), "refused": refused})
+    return _Run(
+        gpu.name, run.target, faults + run.outcomes, len(probes) - done, {**(run.probes or {}), "refused": refused}
+    )
 
 
 def _replay(recording: "Recording", only: str) -> _Run:

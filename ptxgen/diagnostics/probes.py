@@ -66,7 +66,7 @@ class Probe(NamedTuple):
 
 
 class _Body:
-    """Declares the registers of one instruction. Each is loaded from, or stored to, a row with 8 bytes for each lane."""
+    """The registers of one instruction. Each is loaded from, or stored to, a row with 8 bytes for each lane."""
 
     def __init__(self, lanes: int) -> None:
         self._lanes, self._loads, self._stores = lanes, list[str](), list[str]()
@@ -104,7 +104,9 @@ def all_probes(target: Target) -> Iterator[Probe]:
         in_registers = isinstance(variant.sources["a"], Values) and "aligned" in variant.qualifiers
         if sums in ("f16", "f32") and n == 8 and in_registers and "metadata" not in variant.sources:
             yield _matrix_probe(variant, target)
-    for form in (form for chapter in (integer, floats, logic, convert) for each in chapter.FAMILIES for form in each.forms):
+    for form in (
+        form for chapter in (integer, floats, logic, convert) for each in chapter.FAMILIES for form in each.forms
+    ):
         variants = (variant for choice in form.choices() for variant in form.variants(*choice))
         usable = [variant for variant in variants if variant.needs.met_by(target) and _is_scalar(variant)]
         for index in np.unique(np.linspace(0, len(usable) - 1, min(len(usable), _SPELLINGS_PER_ROW), dtype=int)):
@@ -159,7 +161,9 @@ def _hard_values(type_: Type, position: int) -> NDArray[np.uint64]:
             codes[: len(values)] = values.view(f"u{dtype.itemsize}")
         elif element.kind in ("signed", "unsigned", "bits"):
             edges = [(sign << power) - less for sign in (1, -1) for power in (0, 7, 15, 23, 31, 63) for less in (0, 1)]
-            codes[: LANES // 2] = random.choice(np.array([edge % (1 << width) for edge in edges], np.uint64), LANES // 2)
+            codes[: LANES // 2] = random.choice(
+                np.array([edge % (1 << width) for edge in edges], np.uint64), LANES // 2
+            )
             codes[LANES // 2 : 3 * LANES // 4] = random.integers(0, 70, LANES // 4)  # As shifts and bit positions.
         packed |= codes << np.uint64(width * lane)
     return packed
@@ -167,7 +171,19 @@ def _hard_values(type_: Type, position: int) -> NDArray[np.uint64]:
 
 def _float_edges(dtype: np.dtype[Any]) -> NDArray[np.float64]:
     info = ml_dtypes.finfo(dtype)
-    edges = [0, 0.5, 1, 1.5, 2.5, info.smallest_subnormal, info.tiny, info.max, min(2**31, float(info.max)), np.inf, np.nan]
+    edges = [
+        0,
+        0.5,
+        1,
+        1.5,
+        2.5,
+        info.smallest_subnormal,
+        info.tiny,
+        info.max,
+        min(2**31, float(info.max)),
+        np.inf,
+        np.nan,
+    ]
     return np.array([sign * float(edge) for edge in edges for sign in (1, -1)])
 
 

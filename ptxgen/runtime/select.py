@@ -29,6 +29,13 @@ def requested_name(name: str | None) -> str | None:
     return str(name) if name is not None else os.environ.get("PTXGEN_DEVICE", "").strip() or None
 
 
+def requested_sums() -> Sums:
+    """Return the setting of the simulator's tensor-core sums that PTXGEN_SUMS asks for."""
+    if (setting := os.environ.get("PTXGEN_SUMS", "").strip().lower()) not in ("", "exact", "fast"):
+        raise InputError(f"PTXGEN_SUMS must be exact or fast, not {setting!r}.")
+    return "fast" if setting == "fast" else "exact"
+
+
 def open_device(name: str | None, sim_target: Target) -> Device:
     """`sim_target` is what a bare `sim` simulates."""
     name = requested_name(name)
@@ -62,9 +69,7 @@ def _gpu(ordinal: int) -> Device:
 def _simulator(target: Target) -> Device:
     is_strict = os.environ.get("PTXGEN_SANITIZE", "").strip().lower() == "strict"
     sanitize: Sanitize = "strict" if is_strict else _switched_on("PTXGEN_SANITIZE")
-    if (setting := os.environ.get("PTXGEN_SUMS", "").strip().lower()) not in ("", "exact", "fast"):
-        raise InputError(f"PTXGEN_SUMS must be exact or fast, not {setting!r}.")
-    sums: Sums = "fast" if setting == "fast" else "exact"
+    sums = requested_sums()
     return _opened((target, sanitize, sums), lambda: Simulator(target, sanitize=sanitize, sums=sums))
 
 

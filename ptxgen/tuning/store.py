@@ -27,7 +27,9 @@ class KeptResult:
         if not (body := self._entry.read()):
             return None
         rows, codes = json.loads(body)
-        return tuple(Candidate(params, why, count, times and Times(*times)) for params, why, count, times in rows), codes
+        return tuple(
+            Candidate(params, why, count, times and Times(*times)) for params, why, count, times in rows
+        ), codes
 
     def write(self, candidates: Sequence[Candidate], codes: Sequence[str]) -> None:
         rows = [(dict(each.params), each.dropped, each.registers, each.times) for each in candidates]
