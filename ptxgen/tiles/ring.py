@@ -101,7 +101,8 @@ class Ring:
         self._barriers = k.shared(u64, 2 * stages, dynamic=True)
         self._initialise(producers // WARP_SIZE or 1, (consumers // WARP_SIZE * self._blocks << pair) or 1)
         self._leader = k.special("%cluster_ctarank") & ~1 if pair else 0
-        self._lane = k.laneid
+        self._lane, self._last_full = k.laneid, (self._barriers + (stages - 1)).address
+        self._arrives = self._lane < self._blocks
         self.producer, self.consumer = ProducerCursor(self), ConsumerCursor(self)
 
     @staticmethod
@@ -162,31 +163,33 @@ class _Cursor:
 
     def __init__(self, ring: Ring, phase: int) -> None:
         k = self._k = ring._k
-        self._ring, self._stage, self._phase = ring, k.var(u32, 0, name="stage"), k.var(u32, phase, name="phase")
+        self._ring, self._phase = ring, k.var(u32, phase, name="phase")
+        # The addresses themselves are carried, which takes fewer instructions than working them out from a number.
+        self._full = k.var(ring._barriers, name="barrier")
+        self._tiles = k.var(ring._memory, name="stage") if ring._layouts else None
 
     @property
     def stage(self) -> Reg[u32]:
         """The number of the current stage."""
-        return self._stage.get()
+        return (self._full.address - self._ring._barriers.address) // _BARRIER_BYTES
 
     @property
     def tiles(self) -> list[SharedTile]:
         """The tiles of the current stage. They stay that stage's after `advance`."""
-        ring = self._ring
-        if not ring._layouts:
+        if self._tiles is None:
             return []
-        start = ring._memory + self._stage * ring._stage_bytes
+        ring, start = self._ring, self._tiles.get()
         return [SharedTile(start + at, each, each.shape) for each, at in zip(ring._layouts, ring._starts, strict=True)]
 
     @property
     def full(self) -> Ptr[u64]:
         """The current stage's mbarrier that producers arrive on."""
-        return self._ring._barriers + self._stage
+        return self._full.get()
 
     @property
     def empty(self) -> Ptr[u64]:
         """The current stage's mbarrier that consumers arrive on."""
-        return self._ring._barriers + self._ring.stages + self._stage
+        return self.full + self._ring.stages
 
     def _wait_on(self, barrier: Ptr[u64]) -> None:
         with self._k.loop():
@@ -195,17 +198,26 @@ class _Cursor:
     @checked(BuildError)
     def advance(self, count: Index = 1) -> None:
         """Move on by `count` stages, with no wait and no arrival."""
-        stages, moved = self._ring.stages, self._stage + count
+        ring = self._ring
         if is_static(count) and count < 0:
             raise BuildError(f"A cursor only moves forward, not by {count}.")
-        if is_static(count) and count == 1:
-            wraps = moved == stages
-            self._stage.set(self._k.selp(0, moved, wraps))
-            self._phase.set(self._k.selp(self._phase ^ 1, self._phase, wraps))
-        else:
-            laps = moved // stages
-            self._stage.set(moved - laps * stages)
+        if not (is_static(count) and count == 1):
+            laps = (moved := self.stage + count) // ring.stages
+            self._go_to(moved - laps * ring.stages)
             self._phase.set(self._phase ^ laps & 1)
+            return
+        wraps = self._full.address == ring._last_full
+        self._full.set(self._full + 1)
+        if self._tiles is not None:
+            self._tiles.set(self._tiles + ring._stage_bytes)
+        with self._k.if_(wraps):
+            self._go_to(0)
+            self._phase.set(self._phase ^ 1)
+
+    def _go_to(self, stage: Index) -> None:
+        self._full.set(self._ring._barriers + stage)
+        if self._tiles is not None:
+            self._tiles.set(self._ring._memory + stage * self._ring._stage_bytes)
 
 
 @checked(BuildError)
@@ -283,12 +295,14 @@ class ConsumerCursor(_Cursor):
         stages = self._ring.stages
         if not 0 <= behind <= stages:
             raise BuildError(f"In a ring of {stages} stages, `behind` is 0 to {stages}, not {behind}.")
-        stage = self._stage - behind
-        self._release(self._k.selp(stage + stages, stage, self._stage < behind) if behind else stage, when)
+        barrier = self.empty + -behind
+        if behind:
+            wraps = self._full.address < (self._ring._barriers + behind).address
+            barrier += self._k.selp(self._k.mov(u32, stages), 0, wraps)
+        self._release(barrier, when)
 
-    def _release(self, stage: Reg[u32], when: Reg[Any] | None) -> None:
+    def _release(self, barrier: Ptr[u64], when: Reg[Any] | None) -> None:
         k, ring = self._k, self._ring
-        barrier = ring._barriers + ring.stages + stage
         if ring._by_commit:
             with nullcontext() if when is None else k.if_(when):
                 commit(k, barrier, pair=ring._pair)
@@ -296,7 +310,7 @@ class ConsumerCursor(_Cursor):
         if ring._fenced:
             k.fence_proxy("async", space="shared::cta")
         k.bar_warp_sync()
-        arrives, rank = ring._lane < ring._blocks, ring._leader if ring._pair else ring._lane
+        arrives, rank = ring._arrives, ring._leader if ring._pair else ring._lane
         with k.if_(arrives if when is None else arrives & when):
             k.mbarrier_arrive(k.mapa(barrier, rank) if ring._blocks > 1 or ring._pair else barrier)
 

@@ -98,7 +98,8 @@ class TmaPipeline(Pipeline):
     def release(self, held: Ptr[u8], when: Reg[Any] | None = None) -> None:
         """Give back the stage that `hold` returned."""
         ring = self._ring
-        ring.consumer._release((held.address - ring._memory.address) // ring._stage_bytes, when)
+        stage = (held.address - ring._memory.address) // ring._stage_bytes
+        ring.consumer._release(ring._barriers + ring.stages + stage, when)
 
     def _leave_stage(self) -> None:
         self._require_running()

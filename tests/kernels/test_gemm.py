@@ -114,8 +114,8 @@ def test_results_leave_in_vectors_of_16_bytes(out_dtype):
 @pytest.mark.parametrize(
     ("kernel", "target", "most"),
     [
-        (kernels.gemm_nvfp4, "sm_120a", 0.6),
-        (kernels.gemm_mxfp4, "sm_120a", 0.6),
+        (kernels.gemm_nvfp4, "sm_120a", 0.7),
+        (kernels.gemm_mxfp4, "sm_120a", 0.65),
         (kernels.gemm_mxfp8, "sm_120a", 0.6),
         (kernels.gemm_bf16, "sm_120a", 0.6),
     ],

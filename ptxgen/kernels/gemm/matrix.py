@@ -15,6 +15,7 @@ from ptxgen.layout.scales import ATOM_COLUMNS
 from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.tensor import GlobalTensor
+from ptxgen.tiles.thread import WARPGROUP
 
 Factor = Fragment | Reg[Any]
 """One scale for a whole tile, or a column or a row of them."""
@@ -41,7 +42,7 @@ class Matrix:
         return work.batch * self._given["n"] + work.column if self.axis else work.row
 
     def prefetch(self, work: Work) -> None:
-        """From every thread, ask L2 for the rows that the first stages will hold."""
+        """From every thread of one warpgroup, ask L2 for the rows that the first stages will hold."""
         k, plan, bits = self._k, self._plan, self.kind.bits
         row_bytes = ceil_div(self._given["depth"], 128 // bits) * 16
         start = work.first_iteration * (plan.iteration_k * bits // 8)
@@ -49,7 +50,7 @@ class Matrix:
             k.min(row_bytes - start, plan.config.stages * plan.config.tile_k * bits // 8),
             self.first_row(work),
         )
-        with k.for_(first + k.tid.x, k.min(first + self.tile_rows, self._rows), plan.block) as row:
+        with k.for_(first + k.tid.x % WARPGROUP, k.min(first + self.tile_rows, self._rows), WARPGROUP) as row:
             prefetch(k, self._given[self.name].view(u8).row(row, row_bytes) + start, size, when=size != 0)
 
     def strips(self, work: Work) -> list[tuple[GlobalTensor, int]]:

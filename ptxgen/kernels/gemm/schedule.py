@@ -43,7 +43,11 @@ class Schedule(ABC):
     """Deals the tiles to a grid of any number of clusters, down bands of tiles that share both operands in L2."""
 
     def __init__(self, k: Builder, plan: Plan, given: Mapping[str, Any]) -> None:
-        self._k, self._plan, self._given, config = k, plan, given, plan.config
+        self._k, self._plan, self._given = k, plan, given
+
+    def _count(self) -> None:
+        """Work out the sizes anew for each role. Those that roles share cannot stay in uniform registers."""
+        k, plan, given, config = self._k, self._plan, self._given, self._plan.config
         self._across = ceil_div(given["n"], config.tile_n * config.cluster_n)
         self._iterations = k.max(ceil_div(given["depth"], plan.iteration_k), 1)
 
@@ -82,8 +86,9 @@ class Schedule(ABC):
 class DenseSchedule(Schedule):
     """Whole tiles first. The last `split_tiles` are shared along K among all the blocks, which is stream-K."""
 
-    def __init__(self, k: Builder, plan: Plan, given: Mapping[str, Any]) -> None:
-        super().__init__(k, plan, given)
+    def _count(self) -> None:
+        super()._count()
+        k, plan, given = self._k, self._plan, self._given
         self._per_batch = self._down(given["m"]) * self._across
         self._whole = self._per_batch * given["batches"] - given.get("split_tiles", 0)
         if plan.config.split:
@@ -97,6 +102,7 @@ class DenseSchedule(Schedule):
 
     @contextmanager
     def items(self) -> Iterator[Work]:
+        self._count()
         k, iterations, cluster = self._k, self._iterations, self._plan.cluster
         if not self._plan.config.split:
             with k.for_(k.ctaid.x // cluster, self._whole, k.nctaid.x // cluster) as tile:
@@ -151,6 +157,7 @@ class GroupedSchedule(Schedule):
 
     @contextmanager
     def items(self) -> Iterator[Work]:
+        self._count()
         k, given, cluster = self._k, self._given, self._plan.cluster
         groups, top, begin, end = (k.var(u32, 0, name=name) for name in ("groups", "top", "begin", "end"))
         first_tile, end_tile = k.var(u32, 0, name="first_tile"), k.var(u32, 0, name="end_tile")

@@ -26,6 +26,7 @@ from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.mma import TiledMma
 from ptxgen.tiles.pipeline import Feed, Pipeline
 from ptxgen.tiles.shared_layout import SharedLayout
+from ptxgen.tiles.thread import WARPGROUP
 from ptxgen.tiles.tma_pipeline import TmaPipeline
 
 _NEEDS = {"cp_async": "cp.async.commit_group", "tma": "setmaxnreg.inc.sync.aligned.u32"}
@@ -179,7 +180,7 @@ class WarpLoop(Plan):
         stages = k, [*self.stage.values()], self.config.stages, self.threads
         pipeline = TmaPipeline(*stages, blocks=self.blocks) if self.has_producer else Pipeline(*stages)
         if can_overlap(k) and not self.operation.grouped:
-            with schedule.first() as work:
+            with k.if_(k.tid.x >= self.block - WARPGROUP), schedule.first() as work:
                 for matrix in matrices[1:]:
                     matrix.prefetch(work)
         wait_for_inputs(k)
