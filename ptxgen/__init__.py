@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.function import func
 from ptxgen.builder.kernel import Kernel, kernel
-from ptxgen.builder.pointers import Ptr, PtrVar, TensorMap
+from ptxgen.builder.pointers import Ptr, PtrVar, Struct, TensorMap
 from ptxgen.builder.values import Reg, Var
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import TARGETS, Target
@@ -93,6 +93,7 @@ __all__ = [
     "Reg",
     "Simulator",
     "Stream",
+    "Struct",
     "Target",
     "TensorMap",
     "Trace",

@@ -2,6 +2,7 @@
 
 import difflib
 import linecache
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -98,16 +99,19 @@ class DriverError(PtxgenError):
         self.status = status
 
 
-def nearest(name: str, choices: Iterable[str], cutoff: float = 0.4) -> str | None:
+def nearest(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the choice that `name` may be a misspelling of. A number is another value, and never a misspelling."""
+    if re.fullmatch(r"[-+\d.,()\s]*", name[:200]):
+        return None
     folded = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(name.lower()[:200], folded, n=1, cutoff=cutoff)
     return folded[matches[0]] if matches else None
 
 
 def unknown(kind: str, name: object, choices: Iterable[object]) -> InputError:
-    """The error for a name that is not among `choices`, with the nearest one that is."""
+    """Return the error for a name that is not among `choices`. It lists them, and suggests one that is close."""
     names = [str(choice) for choice in choices]
-    guess = None if str(name).lstrip("-").isdecimal() else nearest(str(name), names)  # A number is no misspelling.
+    guess = nearest(str(name), names)
     hint = f" Did you mean {guess!r}?" if guess else ""
     known = f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
     return InputError(f"Unknown {kind} {name!r}.{hint}\n{known}")

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from support.pages import blocks, save_files
 from support.paths import ROOT
 
-ORDER = "errors files progress records signatures isa ir formats builder layout tiles kernels toolchain".split()
+ORDER = "errors files progress records signatures isa ir formats builder lift layout tiles kernels toolchain".split()
 ORDER += [
     "shipping",
     "driver",

@@ -99,11 +99,11 @@ class Base:
         return variable
 
     @overload
-    def vars(
+    def vars(  # type: ignore[overload-overlap]
         self, type_: type[T], count: Literal[2], initial: Reg[T] | float, *, name: str | None = None
     ) -> "Vars2[T]": ...
     @overload
-    def vars(
+    def vars(  # type: ignore[overload-overlap]
         self, type_: type[T], count: Literal[4], initial: Reg[T] | float, *, name: str | None = None
     ) -> "Vars4[T]": ...
     @overload

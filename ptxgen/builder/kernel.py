@@ -1,6 +1,7 @@
 """`@kernel`: from a Python function to a program."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Unpack, get_args, get_origin, get_type_hints, overload
@@ -12,20 +13,21 @@ from ptxgen.builder.builder import Builder
 from ptxgen.builder.emitter import Emitter, require_identifier
 from ptxgen.builder.origin import authors_traceback
 from ptxgen.builder.params import Param
-from ptxgen.builder.pointers import ARGUMENT_ALIGNMENT, Demands, Ptr, TensorMap
+from ptxgen.builder.pointers import ARGUMENT_ALIGNMENT, Demands, Ptr, Struct, TensorMap
 from ptxgen.builder.rebinding import RebindingError
 from ptxgen.builder.unit import Unit
 from ptxgen.builder.values import Reg, compute
 from ptxgen.errors import BuildError, InputError, Location, PtxgenError, TargetError, unknown
 from ptxgen.ir import nodes
 from ptxgen.ir.printer import print_module
-from ptxgen.ir.program import TENSOR_MAP, Argument, Manifest, ParamValue, Program
+from ptxgen.ir.program import STRUCT, TENSOR_MAP, Argument, Manifest, ParamValue, Program, struct_type
 from ptxgen.isa.needs import HOPPER
 from ptxgen.isa.table import require_on
 from ptxgen.isa.targets import Target, get_target, parse_version
 from ptxgen.isa.types import TYPES, b8, plain, pred, u64
 
 KernelFunction = Callable[..., None]
+_LARGEST_STRUCT, _USUAL_ARGUMENT_BYTES = 32764, 4352
 
 
 class Variant(NamedTuple):
@@ -57,9 +59,10 @@ class Kernel:
     @cached_property
     def _signature(self) -> tuple[tuple[Argument, ...], dict[str, Param]]:
         try:
-            hints = get_type_hints(self._function)
+            hints, whole = get_type_hints(self._function), get_type_hints(self._function, include_extras=True)
         except NameError as error:
             raise BuildError(f"An annotation of {self.name} cannot be resolved: {error}; import it.") from None
+        hints |= {name: whole[name] for name, hint in hints.items() if hint is Struct}
         parameters = list(inspect.signature(self._function).parameters.values())
         if not parameters or parameters[0].kind is parameters[0].KEYWORD_ONLY:
             raise BuildError(f"{self.name} must take the builder first: def {self.name}(k: Builder, ...).")
@@ -115,11 +118,14 @@ class Kernel:
         return True
 
     def _build(self, target: Target, variant: Variant) -> Program:
-        require_identifier(self.name, "a kernel")
+        if not re.fullmatch(r"[A-Za-z][\w$]*|[_$][\w$]+", self.name, re.ASCII):
+            require_identifier(self.name, "a kernel")
         params, arguments = variant.params, variant.arguments
         unit = Unit(target, None if self._ptx is None else parse_version(self._ptx))
         unit.tuning = tuning = directives(variant.bounds, params, unit)
         declared = tuple(_declared(argument, f"{self.name}_{argument.name}") for argument in arguments)
+        if nodes.lay_out(declared)[1] > _USUAL_ARGUMENT_BYTES:
+            unit.need_version(f"More than {_USUAL_ARGUMENT_BYTES} bytes of arguments", parse_version("8.1"))
 
         emitter = Emitter(unit)
         builder = Builder(emitter)
@@ -145,6 +151,7 @@ class Kernel:
             fallbacks=tuple(unit.fallbacks),
             grid=declared_grid(variant.bounds, params, arguments),
             dependent=unit.dependent,
+            shared_at_launch=unit.shared_at_launch,
         )
         entry = nodes.Function("entry", self.name, declared, body, (), tuple(tuning.items()), "visible")
         items: list[nodes.Variable | nodes.Function] = [*unit.variables, *unit.functions, entry]
@@ -167,25 +174,32 @@ class Kernel:
 def kernel(function: KernelFunction, /) -> Kernel: ...
 @overload
 def kernel(
-    *, ptx: str | None = None, requires: str | None = None, **bounds: Unpack[Bounds]
+    *, name: str | None = None, ptx: str | None = None, requires: str | None = None, **bounds: Unpack[Bounds]
 ) -> Callable[[KernelFunction], Kernel]: ...
 def kernel(
     function: KernelFunction | None = None,
     /,
     *,
+    name: str | None = None,
     ptx: str | None = None,
     requires: str | None = None,
     **bounds: Unpack[Bounds],
 ) -> Any:
-    """Mark a kernel function, with its launch bounds. `ptx` fixes the `.version`, as for an old driver.
+    """Turn a function into a `Kernel`. The other keywords are its launch bounds, such as `block` and `grid`.
 
-    `requires` is the spelling of an instruction that its target must have.
+    `name` is the entry's name, by default the function's. `ptx` fixes the `.version`, as for an old driver. `requires`
+    is the spelling of an instruction that the target must have.
     """
     if function is not None and not callable(function):
         raise InputError(f"Give the block size by name: @kernel(block={function!r}).")
-    for name in bounds.keys() - Bounds.__annotations__.keys():
-        raise unknown("option of @kernel", name, ["ptx", "requires", *Bounds.__annotations__])
-    mark = partial(Kernel, bounds=bounds, ptx=ptx, requires=requires)
+    for option in bounds.keys() - Bounds.__annotations__.keys():
+        raise unknown("option of @kernel", option, ["name", "ptx", "requires", *Bounds.__annotations__])
+
+    def mark(function: KernelFunction) -> Kernel:
+        marked = Kernel(function, bounds, ptx, requires)
+        marked.name = marked.name if name is None else str(name)
+        return marked
+
     return mark(function) if function else mark
 
 
@@ -194,6 +208,8 @@ def _argument(parameter: inspect.Parameter, annotation: Any) -> Argument:
     generic, (inner, *_) = get_origin(annotation) or annotation, get_args(annotation) or (Any,)
     typed = inner in TYPES.values() and inner is not pred
     if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        if Struct in (generic, inner):
+            return _struct(name, get_args(annotation)[1:])
         if generic is TensorMap:
             return Argument(name, TENSOR_MAP)
         if generic is Ptr and (typed or inner is Any):
@@ -206,7 +222,19 @@ def _argument(parameter: inspect.Parameter, annotation: Any) -> Argument:
     )
 
 
+def _struct(name: str, layout: tuple[Any, ...]) -> Argument:
+    size, alignment = layout if len(layout) == 2 and all(type(each) is int for each in layout) else (0, 0)
+    if not 0 < size <= _LARGEST_STRUCT or alignment not in [1 << power for power in range(9)]:
+        raise BuildError(
+            f"Annotate {name} as Annotated[Struct, size, alignment], with 1 to {_LARGEST_STRUCT} bytes and a power of "
+            "two up to 256."
+        )
+    return Argument(name, struct_type(size), alignment=alignment)
+
+
 def _declared(argument: Argument, name: str) -> nodes.Variable:
+    if STRUCT.fullmatch(argument.type):
+        return nodes.Variable("param", "b8", name, dims=(argument.nbytes,), align=argument.alignment)
     if argument.type == TENSOR_MAP:
         return nodes.Variable("param", "b8", name, dims=(argument.nbytes,), align=64)
     return nodes.Variable("param", str(plain(TYPES[argument.type])), name)
@@ -225,6 +253,10 @@ def _load(emitter: Emitter, argument: Argument, param: nodes.Variable) -> Reg[An
         emitter.unit.need("A tensor map", HOPPER)
         address = compute(emitter, u64, "mov.u64", param.name)
         return TensorMap(compute(emitter, u64, "cvta.param.u64", address._name))
+    if STRUCT.fullmatch(argument.type):
+        return Struct(
+            b8, "param", compute(emitter, u64, "mov.u64", param.name), 0, argument.alignment, range(param.nbytes)
+        )
     value = compute(emitter, TYPES[argument.type], f"ld.param.{param.type}", nodes.Address(param.name))
     if argument.points_to is None:
         return value

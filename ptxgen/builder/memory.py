@@ -12,7 +12,7 @@ from ptxgen.errors import BuildError, TargetError, unknown
 from ptxgen.ir.nodes import Variable, lay_out
 from ptxgen.isa.types import Type, pred, u32, u64
 
-Space = Literal["global", "shared", "shared::cluster", "const", "local"]
+Space = Literal["global", "shared", "shared::cluster", "const", "local", "param"]
 
 _DYNAMIC = Variable("shared", "b8", "$dynamic", dims=(None,), align=1024, linkage="extern")
 _ADDRESS_TYPES: dict[str, Type] = {
@@ -21,6 +21,7 @@ _ADDRESS_TYPES: dict[str, Type] = {
     "shared::cluster": u32,
     "const": u64,
     "local": u64,
+    "param": u64,
     "generic": u64,
 }
 _LIMITS = {"const": 64 << 10, "local": 512 << 10, "global": 1 << 31}
@@ -42,10 +43,18 @@ def _size(type_: Type, count: object, align: int) -> tuple[int, int]:
 
 
 class Memory(Base):
-    def shared(self, type_: type[T], count: int, *, align: int = 16, dynamic: bool = False) -> Ptr[T]:
-        """`count` elements of shared memory. `dynamic` ones are sized at launch, and may total more than 48 KiB."""
-        unit, (size, align), offset = self._emitter.unit, _size(type_, count, align), 0
+    def shared(self, type_: type[T], count: int | None, *, align: int = 16, dynamic: bool = False) -> Ptr[T]:
+        """Return a pointer to `count` new elements of shared memory.
+
+        `dynamic` arrays are allocated at launch, and may total more than 48 KiB. The last of them may have a `count`
+        of None: it then has the rest of the `shared=` bytes that each launch must give.
+        """
+        is_open = count is None and dynamic
+        unit, (size, align), offset = self._emitter.unit, _size(type_, 1 if is_open else count, align), 0
         if dynamic:
+            if unit.shared_at_launch:
+                raise BuildError("A dynamic array without a size must be the last; give that one a size.")
+            size, unit.shared_at_launch = 0 if is_open else size, is_open
             variable, offset = _DYNAMIC, unit.dynamic_shared + -unit.dynamic_shared % align
             unit.dynamic_shared = offset + size
         else:
@@ -105,7 +114,8 @@ class Memory(Base):
     def _pointer_to(self, variable: Variable, type_: type[T], offset: int, size: int) -> Ptr[T]:
         address = _ADDRESS_TYPES[variable.space]
         base = compute(self._emitter, address, f"mov.{address}", variable.name)
-        return Ptr(type_, variable.space, base, offset, variable.alignment, range(offset, offset + size))
+        extent = range(offset, offset + size) if size else None
+        return Ptr(type_, variable.space, base, offset, variable.alignment, extent)
 
     def pointer(self, type_: type[T], address: Reg[Any], space: Space | Literal["generic"] = "global") -> Ptr[T]:
         """The inverse of `ptr.address`, as for a pointer that was loaded from memory."""

@@ -197,6 +197,15 @@ class TensorMap(Ptr[b8]):
         self._description: MapDescription | None = None
 
 
+class Struct(Ptr[b8]):
+    """The annotation of a kernel argument that is a struct passed by value: `Annotated[Struct, size, alignment]`.
+
+    A launch passes its `bytes`. In the kernel it is a read-only pointer, so `k.ld(s.view(f32, 8))` reads a member.
+    """
+
+    __slots__ = ()
+
+
 def require_pointer(pointer: object, space: str | None = None, element: Type | None = None) -> Ptr[Any]:
     if not isinstance(pointer, Ptr):
         raise BuildError(f"Expected a pointer, not {pointer!r}; one comes from a Ptr argument or from k.shared.")

@@ -1,24 +1,31 @@
-"""`k.printf`."""
+"""`k.printf`, and calls of the other functions that the driver provides."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from ptxgen.builder.convert.convert import Conversions
 from ptxgen.builder.memory import Memory
 from ptxgen.builder.pointers import Ptr
-from ptxgen.builder.values import Reg, as_guard, as_operand
-from ptxgen.errors import BuildError
+from ptxgen.builder.values import Reg, as_guard, as_operand, fresh
+from ptxgen.errors import BuildError, unknown
 from ptxgen.ir import nodes
 from ptxgen.isa.printf import MAX_ARGUMENTS, Conversion, has_stray_percent, pieces
-from ptxgen.isa.types import f32, f64, is_integer, pred, s32, sized, u8, u32, u64
+from ptxgen.isa.types import Type, f32, f64, is_integer, pred, raw, s32, sized, u8, u32, u64
 
-_VPRINTF = nodes.Function(
-    "func",
-    "vprintf",
-    (nodes.Variable("param", "b64", "format"), nodes.Variable("param", "b64", "arguments")),
-    None,
-    (nodes.Variable("param", "b32", "count"),),
-    linkage="extern",
-)
+SYSTEM_CALLS: dict[str, tuple[tuple[Type, ...], Type | None]] = {
+    "vprintf": ((u64, u64), u32),
+    "malloc": ((u64,), u64),
+    "free": ((u64,), None),
+    "__assertfail": ((u64, u64, u32, u64, u64), None),
+}
+"""The types of each function's arguments, and of its result."""
+
+
+def _prototype(name: str) -> nodes.Function:
+    types, result = SYSTEM_CALLS[name]
+    params = tuple(nodes.Variable("param", str(raw(type_)), f"argument{i}") for i, type_ in enumerate(types))
+    results = (nodes.Variable("param", str(raw(result)), "result"),) if result else ()
+    return nodes.Function("func", name, params, None, results, linkage="extern")
 
 
 class Printing(Memory, Conversions):
@@ -47,12 +54,30 @@ class Printing(Memory, Conversions):
                 )
         spelled = "".join(part.replace("%", "%%") if isinstance(part, str) else str(part) for part in parts)
         pointers = self.global_(u8, [*spelled.encode(errors="replace"), 0], align=1), buffer
-        emitter = self._emitter
-        if _VPRINTF not in emitter.unit.functions:
-            emitter.unit.functions.insert(0, _VPRINTF)
-        arguments = nodes.Arguments(tuple(as_operand(emitter, self.cvta(pointer).address, u64) for pointer in pointers))
-        count = nodes.Arguments((emitter.new_name(u32),))
-        emitter.emit("call", count, _VPRINTF.name, arguments, guard=as_guard(emitter, when))
+        self._system_call("vprintf", [self.cvta(pointer).address for pointer in pointers], when)
+
+    def system_call(
+        self, name: Literal["vprintf", "malloc", "free", "__assertfail"], *arguments: Reg[Any] | int
+    ) -> Any:
+        """Call one of the functions that the driver links into every module, and return its result, if it has one.
+
+        Addresses are generic, as u64. `malloc` returns one, or 0 if the device's heap is full.
+        """
+        if name not in SYSTEM_CALLS:
+            raise BuildError(unknown("system call", name, SYSTEM_CALLS).message)
+        if len(arguments) != len(types := SYSTEM_CALLS[name][0]):
+            raise BuildError(f"{name} takes ({', '.join(map(str, types))}); it was given {len(arguments)} arguments.")
+        return self._system_call(name, arguments, None)
+
+    def _system_call(self, name: str, arguments: Sequence[Reg[Any] | int], when: Reg[pred] | None) -> Reg[Any] | None:
+        emitter, (types, returned) = self._emitter, SYSTEM_CALLS[name]
+        if (prototype := _prototype(name)) not in emitter.unit.functions:
+            emitter.unit.functions.insert(0, prototype)
+        sources = nodes.Arguments(tuple(as_operand(emitter, x, t) for x, t in zip(arguments, types, strict=True)))
+        result = None if returned is None else fresh(emitter, returned)
+        results = [] if result is None else [nodes.Arguments((result._name,))]
+        emitter.emit("call", *results, name, sources, guard=as_guard(emitter, when))
+        return result
 
     def _printable(self, conversion: Conversion, value: Any) -> Reg[Any]:
         """As C would pass it."""

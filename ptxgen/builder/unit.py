@@ -17,6 +17,8 @@ class Unit:
         self._pinned = pinned
         self.variables: list[nodes.Variable] = []
         self.dynamic_shared = 0
+        self.shared_at_launch = False
+        """Whether the last dynamic shared array has no size, and takes what the launch gives."""
         self.dependent = False
         """Whether the kernel may start before the one ahead of it has ended."""
         self.tuning: dict[str, tuple[int, ...]] = {}

@@ -10,7 +10,22 @@ import typer
 from typer.core import TyperGroup
 
 import ptxgen
-from ptxgen.cli import bench, check, diff, doctor, gen, generate, inspect, isa, layout, listing, quantize, run, selftest
+from ptxgen.cli import (
+    bench,
+    check,
+    diff,
+    doctor,
+    gen,
+    generate,
+    inspect,
+    isa,
+    layout,
+    lift,
+    listing,
+    quantize,
+    run,
+    selftest,
+)
 from ptxgen.cli.resolve import say
 from ptxgen.errors import KernelFault, PtxgenError
 
@@ -54,8 +69,10 @@ _add(
     "quantize --target sm_120a -p scheme=mxfp4",
     "mine.py:scale --target h100 --header -o scale.ptx",
     "kernels.toml -o build",
+    "theirs.ptx -p shared=16384 --cubin --header -o build/",
     "--all --target sm_80 --target rtx5090 -o kernels",
 )
+_add("lift", lift.lift, "theirs.ptx -o kernel.py", "theirs.ptx:attention --shared 49152")
 _add("diff", diff.diff, "old.ptx new.ptx", "kernels", "build kernels.toml")
 _add("check", check.check, "mine.py:scale --target sm_89", "theirs.ptx --no-ptxas")
 _add("inspect", inspect.inspect, "theirs.ptx --threads 128", "gemm_mxfp4 --gpu rtx5090 --shape 2048,2048,1024")
@@ -71,7 +88,13 @@ _add(
     "HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'What is the capital of France?' --max-tokens 16",
     "Qwen/Qwen3-8B --prompt 'Write a haiku.' --weights nvfp4 --temperature 0.7 --device cuda",
 )
-_add("bench", bench.bench, "gemm_nvfp4 --shape 4096,4096,4096", "mine.py:scale --grid 4096 -a 1048576:f32 -a 0.5")
+_add(
+    "bench",
+    bench.bench,
+    "gemm_nvfp4 --shape 4096,4096,4096",
+    "mine.py:scale --grid 4096 -a 1048576:f32 -a 0.5",
+    "--all -o report.json",
+)
 _add("doctor", doctor.doctor, "", "--json")
 _add("selftest", selftest.selftest, "", "--only e2m1 -o report.json")
 

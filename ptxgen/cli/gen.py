@@ -10,22 +10,23 @@ import typer
 from ptxgen.cli.completion import kernel_names, target_names
 from ptxgen.cli.outputs import library_orders, make, strays
 from ptxgen.cli.replacing import MANIFEST_MARK, PTX_MARK, is_users, require_own_kernel_files, require_replaceable
-from ptxgen.cli.resolve import AsJson, Params, build, parameters, say
+from ptxgen.cli.resolve import AsJson, Params, build, parameters, ptx_file, say
 from ptxgen.errors import InputError
 from ptxgen.files import write_files
 from ptxgen.ir.program import Program
 from ptxgen.isa.targets import TARGETS, get_target
 from ptxgen.shipping.build_file import Order, read_build_file
+from ptxgen.shipping.foreign import with_manifest
 from ptxgen.shipping.header import c_header
-from ptxgen.shipping.writing import files_of
+from ptxgen.shipping.writing import files_of, name_of
 
 
 def gen(
     kernel: Annotated[
         str | None,
         typer.Argument(
-            metavar="KERNEL|BUILD.toml",
-            help="A name from `ptxgen list`, file.py:function, or a build file.",
+            metavar="KERNEL|FILE.ptx|BUILD.toml",
+            help="A name from `ptxgen list`, file.py:function, file.ptx[:entry], or a build file.",
             autocompletion=kernel_names,
         ),
     ] = None,
@@ -67,6 +68,10 @@ def gen(
             f"{path} is not of this build; delete it, or it may be loaded." for path in strays(output, files, [".json"])
         ]
         _write_folder(output, files, notes, as_json)
+    elif named := ptx_file(kernel):
+        if line_info:
+            raise InputError("--line-info names lines of Python, and a PTX file has none.")
+        _foreign(Order(None, kernel, parameters(params), targets, cubin, header), *named, output, as_json)
     elif not targets:
         raise InputError("Give a --target, such as --target sm_120a.")
     elif len(target or []) > 1 or (destination or "").endswith(("/", os.sep)):
@@ -87,11 +92,32 @@ def gen(
             _write(files, as_json)
 
 
+def _foreign(order: Order, path: Path, entry: str | None, output: Path | None, as_json: bool) -> None:
+    """Ship another compiler's PTX: into a folder, beside a copy of the file, or by default beside the file itself."""
+    source = Program.read(path)
+    order = order._replace(targets=order.targets or (source.target,))
+    if output and (output.is_dir() or output.suffix.lower() != ".ptx"):
+        entries = [entry] if entry else list(source.module.entries) or [source.entry().name]
+        made = make([order._replace(kernel=f"{path}:{each}") for each in entries])
+        require_own_kernel_files(files := {output / name: data for name, data in made.items()})
+    elif len(order.targets) > 1:
+        raise InputError("Several targets need a folder, as -o DIR.")
+    else:
+        program = with_manifest(source, entry, order.targets[0], order.params)
+        require_replaceable((output or path).with_suffix(".json"), MANIFEST_MARK)
+        files = _beside(program, output or path, order.cubin, order.header)
+    for name in [name for name in files if name.resolve() == path.resolve()]:
+        if files.pop(name) != source.ptx.encode():
+            raise InputError(f"PTX for another target would replace {path} itself; give -o another name.")
+    _write(files, as_json)
+    say("\n".join(["Wrote:", *(f"  {name}" for name in sorted(files))]))
+
+
 def _beside(program: Program, path: Path, cubin: bool, header: bool) -> dict[Path, bytes]:
     """The user named only the PTX file, so no file of theirs is replaced by one that goes with it."""
     files, manifest = files_of(program, path, cubin=cubin), path.with_suffix(".json")
     if header:
-        files[path.with_suffix(".h")] = c_header(program.entry().name, [program]).encode()
+        files[path.with_suffix(".h")] = c_header(name_of(program), [program]).encode()
     if is_users(manifest, MANIFEST_MARK):
         say(f"{manifest} is not a manifest, so it is kept and none is written; give -o another name to get one.")
         del files[manifest]

@@ -8,7 +8,7 @@ from ptxgen.cli.resolve import Finder, catalogue
 from ptxgen.errors import PtxgenError, TargetError
 from ptxgen.isa.targets import Target
 from ptxgen.shipping.build_file import Order
-from ptxgen.shipping.writing import folder_of
+from ptxgen.shipping.writing import folder_of, name_of
 
 
 def library_orders(targets: Sequence[Target], *, cubin: bool = False, header: bool = False) -> list[Order]:
@@ -36,7 +36,7 @@ def make(
                             f"{build_file}: in the kernel {order.name!r}, for {target}:\n{error.where}".strip()
                         )
                     raise
-            name = order.name or programs[0].entry().name
+            name = order.name or name_of(programs[0])
             files |= folder_of(name, programs, cubin=order.cubin, header=order.header)
     return files
 

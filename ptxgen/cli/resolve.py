@@ -17,6 +17,7 @@ from ptxgen.errors import InputError, PtxgenError, unknown
 from ptxgen.files import read_bytes
 from ptxgen.ir.program import Manifest, ParamValue, Program
 from ptxgen.isa.targets import DEFAULT_TARGET, Target
+from ptxgen.shipping.foreign import with_manifest
 
 Params = Annotated[
     list[str] | None, typer.Option("--param", "-p", metavar="NAME=VALUE", help="Set a parameter of the kernel.")
@@ -53,6 +54,12 @@ def parameters(settings: list[str] | None) -> dict[str, str]:
     return texts
 
 
+def ptx_file(subject: str) -> tuple[Path, str | None] | None:
+    """Return the path and the entry that `FILE.ptx` or `FILE.ptx:ENTRY` names, and None for any other subject."""
+    found = re.fullmatch(r"(.*\.ptx)(?::([^:/\\]+))?", subject, re.IGNORECASE | re.DOTALL)
+    return found and (Path(found[1]), found[2])
+
+
 def program_of(subject: str, gpu: Target | None, params: list[str] | None) -> Program:
     """`subject` is a kernel or a PTX file."""
     path = Path(subject)
@@ -77,7 +84,9 @@ class Finder:
         self._modules: dict[Path, types.ModuleType] = {}
 
     def build(self, name: str, target: Target, params: Mapping[str, Any]) -> Program:
-        """`name` is a catalogue name or `file.py:function`. A parameter may be given as text."""
+        """`name` is a catalogue name, `file.py:function` or `file.ptx:entry`. A parameter may be given as text."""
+        if named := ptx_file(name):
+            return with_manifest(Program.read(self._folder / named[0]), named[1], target, params)
         file, _, function = name.rpartition(":") if ".py:" in name else (name, "", "")
         if not file.endswith(".py"):
             if name not in catalogue():
@@ -106,6 +115,7 @@ def _run(path: Path, name: str) -> types.ModuleType:
 
 def _kernel_in(module: types.ModuleType, path: Path, name: str) -> Kernel:
     kernels = {key: value for key, value in vars(module).items() if isinstance(value, Kernel)}
+    kernels |= {value.name: value for value in kernels.values() if value.name not in kernels}
     if name in kernels:
         return kernels[name]
     if not name:

@@ -36,8 +36,9 @@ def as_dtype(dtype: DTypeLike | Element) -> np.dtype[Any]:
     try:
         found = np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
-        guess = nearest(str(dtype), [known.name for known in _DTYPES.values()]) or "float32"
-        raise InputError(f"Unknown dtype {dtype!r}. Did you mean {guess!r}?") from None
+        guess = nearest(str(dtype), [known.name for known in _DTYPES.values()])
+        way_out = f"Did you mean {guess!r}?" if guess else 'Name one as NumPy or PTX does, such as "float32" or "bf16".'
+        raise InputError(f"Unknown dtype {dtype!r}. {way_out}") from None
     if found.kind not in "biufc" and not from_ml_dtypes(found) and found != PACKED_FP4:
         raise InputError(f"An array of {found} does not hold numbers; use a dtype such as float32 or uint8.")
     return found if found.isnative else found.newbyteorder("=")

@@ -30,7 +30,7 @@ _LEVELS: list[dict[str, Callable[[int, int], int]]] = [
 ]
 _ON_DOUBLES: dict[str, Callable[[float, float], float]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv},
-    **{mark: function for marks in _LEVELS[5:7] for mark, function in marks.items()},  # type: ignore[misc]
+    **{mark: function for marks in _LEVELS[5:7] for mark, function in marks.items()},
 }
 _BINARY = {mark: (level, function) for level, marks in enumerate(_LEVELS) for mark, function in marks.items()}
 

@@ -23,10 +23,18 @@ from ptxgen.isa.targets import TARGETS, Dim3, Target, Version, target_named
 from ptxgen.isa.types import TYPES, is_integer
 
 MANIFEST_FORMAT = 1
+_OPTIONAL = ("tensor_map", "dependent", "shared_at_launch")
 TENSOR_MAP = "tensormap"
 """The type of an argument that is a tensor map."""
 
+STRUCT = re.compile(r"struct([1-9]\d{0,4})")
+"""Matches the type of an argument that is a struct, with its size in bytes."""
+
 ParamValue = bool | int | float | str
+
+
+def struct_type(size: int) -> str:
+    return f"struct{size}"
 
 
 def params_as_json(params: Mapping[str, object]) -> dict[str, object]:
@@ -53,6 +61,8 @@ class Argument:
 
     @property
     def nbytes(self) -> int:
+        if struct := STRUCT.fullmatch(self.type):
+            return int(struct[1])
         return 128 if self.type == TENSOR_MAP else TYPES[self.type].bits // 8
 
     @property
@@ -77,6 +87,8 @@ class Manifest:
     grid: Grid | None = None
     dependent: bool = False
     """Whether it waits for the kernel ahead itself, and so may be launched before that one has finished."""
+    shared_at_launch: bool = False
+    """Whether each launch gives the size of the dynamic shared memory, of which `dynamic_shared` is then the least."""
 
     @property
     def driver(self) -> tuple[int, int]:
@@ -86,7 +98,7 @@ class Manifest:
     def as_json(self) -> dict[str, object]:
         """The manifest's keys and values. Those that later releases added are left out where they say nothing."""
         derived = {"grid": self.grid and self.grid.texts, "driver": "{}.{}".format(*self.driver)}
-        fields = asdict(self, filter=lambda key, value: bool(value) or key.name not in ("tensor_map", "dependent"))
+        fields = asdict(self, filter=lambda key, value: bool(value) or key.name not in _OPTIONAL)
         return {"format": MANIFEST_FORMAT, **fields, "params": params_as_json(self.params), **derived}
 
     def to_json(self, **more: object) -> str:

@@ -38,6 +38,7 @@ class Signature:
     @classmethod
     def of_ptx(cls, program: Program, name: str, target: Target, max_shared: int) -> "Signature":
         manifest, entry = program.manifest, program.entry(name)
+        manifest = manifest if manifest and manifest.entry == entry.name else None
         arguments = manifest.arguments if manifest else tuple(map(_from_text, entry.params))
         sizes, (_, static) = [param.nbytes for param in entry.params], nodes.lay_out(program.shared_variables(entry))
         return cls(name, arguments, sizes, dict(entry.tuning), max_shared - static, target, manifest)
@@ -86,7 +87,7 @@ class Signature:
         return group
 
     def block(self, block: Dims | None) -> Dim3:
-        required = self.tuning.get("reqntid")
+        required = self.tuning.get("reqntid") or (self.manifest.block if self.manifest else None)
         if block is None and required is None:
             raise InputError(f"{self.name} does not fix its block size; give one, such as block=128.")
         threads = as_dim3("block", required or () if block is None else block, 1, self.target.max_block)
@@ -99,6 +100,10 @@ class Signature:
 
     def shared(self, shared: int | None) -> int:
         least, most = self.manifest.dynamic_shared if self.manifest else 0, self.most_shared
+        if shared is None and self.manifest and self.manifest.shared_at_launch:
+            raise InputError(
+                f"{self.name} does not fix the size of its dynamic shared memory; give it as shared=BYTES."
+            )
         dynamic = least if shared is None else shared
         if not isinstance(dynamic, numbers.Integral) or not least <= dynamic <= most:
             raise InputError(

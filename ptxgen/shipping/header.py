@@ -38,7 +38,7 @@ static inline CUresult ${name}_launch_on(
     void *arguments[] = {${addresses}};
     if (!kernel->loaded.variant) return CUDA_ERROR_INVALID_HANDLE;
 ${checks}\
-    return ${start}(&kernel->loaded, stream, grid, ${block}, arguments);
+    return ${start}(&${loaded}, stream, grid, ${block}, arguments);
 }
 ${launch}${makers}
 #endif
@@ -56,6 +56,16 @@ ${cases}
     return ok ? ${name}_launch_on(kernel, stream, ${shape}${values}) : CUDA_ERROR_INVALID_VALUE;
 }
 """)
+
+_RESIZE = """\
+    ptxgen_loaded loaded = kernel->loaded;
+    ptxgen_variant variant = *loaded.variant;
+    if (shared < variant.dynamic_shared || shared > INT_MAX) return CUDA_ERROR_INVALID_VALUE;
+    CUresult status = cuFuncSetAttribute(loaded.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)shared);
+    if (status) return status;
+    variant.dynamic_shared = shared;
+    loaded.variant = &variant;
+"""
 
 _MAKER = Template("""
 static inline CUresult ${name}_make_${argument}(
@@ -79,21 +89,27 @@ def interface_of(program: Program) -> object:
     """Programs can share a header if this is equal."""
     manifest = _manifest(program)
     ranks = tuple(argument.tensor_map and len(argument.tensor_map.box) for argument in manifest.arguments)
-    return tuple(map(_parameter, manifest.arguments)), ranks, manifest.block is None, manifest.grid is None
+    return (
+        tuple(map(_parameter, manifest.arguments)),
+        ranks,
+        manifest.block is None,
+        manifest.grid is None,
+        manifest.shared_at_launch,
+    )
 
 
 def c_header(name: str, programs: Sequence[Program]) -> str:
     programs = sorted(programs, key=lambda program: program.target.richness, reverse=True)
     manifests = list(map(_manifest, programs))
     first, arguments = manifests[0], manifests[0].arguments
-    own_block = "" if first.block else ", const unsigned block[3]"
+    own_block = ", const unsigned block[3]" * (not first.block) + ", unsigned shared" * first.shared_at_launch
     parameters = "".join(f",\n    {_parameter(argument)}" for argument in arguments)
     launch = first.grid and _LAUNCH.substitute(
         name=name,
         block=own_block,
         parameters=parameters,
         cases="\n".join(line for number, manifest in enumerate(manifests) for line in _case(number, manifest)),
-        shape="grid" if first.block else "grid, block",
+        shape="grid" + ", block" * (not first.block) + ", shared" * first.shared_at_launch,
         values="".join(f", {_name(argument)}" for argument in arguments),
     )
     kernel = _KERNEL.substitute(
@@ -103,7 +119,8 @@ def c_header(name: str, programs: Sequence[Program]) -> str:
         shape=f"const unsigned grid[3]{own_block}",
         parameters=parameters,
         addresses=", ".join(map(_address, arguments)) or "NULL",
-        checks="".join(_checks(manifests)),
+        checks="".join(_checks(manifests)) + _RESIZE * first.shared_at_launch,
+        loaded="loaded" if first.shared_at_launch else "kernel->loaded",
         block="kernel->loaded.variant->block" if first.block else "block",
         start=_start(manifests),
         launch=launch or "",
@@ -129,7 +146,7 @@ def _name(argument: Argument) -> str:
 
 
 def _by_address(argument: Argument) -> bool:
-    return argument.nbytes > 8
+    return argument.type not in TYPES or argument.nbytes > 8
 
 
 def _parameter(argument: Argument) -> str:
@@ -148,7 +165,7 @@ def _address(argument: Argument) -> str:
 
 def _checks(manifests: Sequence[Manifest]) -> Iterator[str]:
     for versions in zip(*(manifest.arguments for manifest in manifests), strict=True):
-        if (alignment := max(argument.alignment for argument in versions)) > 1:
+        if (alignment := max(argument.alignment for argument in versions)) > 1 and versions[0].points_to:
             yield f"    if ({_name(versions[0])} % {alignment}) return CUDA_ERROR_INVALID_VALUE;\n"
 
 

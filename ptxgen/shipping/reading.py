@@ -10,7 +10,7 @@ from attrs import evolve, fields_dict
 from ptxgen.errors import InputError, unknown
 from ptxgen.files import read_bytes
 from ptxgen.ir.grid import Grid
-from ptxgen.ir.program import MANIFEST_FORMAT, TENSOR_MAP, Argument, Manifest, ParamValue, Program
+from ptxgen.ir.program import MANIFEST_FORMAT, STRUCT, TENSOR_MAP, Argument, Manifest, ParamValue, Program
 from ptxgen.ir.tensor_map import MapDescription
 from ptxgen.isa.targets import MAX_CLUSTER, Target, as_dim3, parse_version, target_named
 from ptxgen.isa.types import TYPES
@@ -42,7 +42,7 @@ class Shipped(NamedTuple):
     def program(self) -> Program:
         program, manifest = Program.read(self.path.with_suffix(".ptx")), self.manifest
         module, entry = program.module, program.module.entries.get(manifest.entry)
-        found = module.target, str(module.version), entry and [param.nbytes for param in entry.params]
+        found = program.target.name, str(module.version), entry and [param.nbytes for param in entry.params]
         described = manifest.target, manifest.ptx_version, [argument.nbytes for argument in manifest.arguments]
         if found != described or not self.is_intact or self.ptx_digest not in (None, ptx_digest(program.ptx)):
             raise InputError(
@@ -99,6 +99,7 @@ def manifest_of(fields: dict[str, Any]) -> Manifest:
         fallbacks=tuple(field(fields, "fallbacks", list)),
         grid=None if grid is None else Grid.parse(grid, [a.name for a in arguments if a.is_integer]),
         dependent=field(fields, "dependent", bool, False),
+        shared_at_launch=field(fields, "shared_at_launch", bool, False),
     )
 
 
@@ -119,7 +120,7 @@ def _count(fields: dict[str, Any], key: str, least: int) -> int:
 def _argument(fields: object) -> Argument:
     if not isinstance(fields, dict):
         raise InputError(f'Each of "arguments" must be an object, with the keys {", ".join(fields_dict(Argument))}.')
-    if (type_ := field(fields, "type", str)) not in (*TYPES, TENSOR_MAP):
+    if (type_ := field(fields, "type", str)) not in (*TYPES, TENSOR_MAP) and not STRUCT.fullmatch(type_):
         raise unknown("type", type_, [*TYPES, TENSOR_MAP])
     sizes = _count(fields, "alignment", 1), _count(fields, "least_bytes", 0)
     described = field(fields, "tensor_map", dict, None)

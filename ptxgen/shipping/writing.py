@@ -1,6 +1,7 @@
 """The files that are made of a kernel."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from ptxgen.shipping.binding import MANIFEST_DIGEST, PTX_DIGEST, manifest_digest
 from ptxgen.shipping.header import c_header, interface_of
 from ptxgen.toolchain.assemblers import get_assembler
 from ptxgen.toolchain.cache import cached_assembly
+
+_LONGEST_NAME = 200
 
 
 def files_of(program: Program, path: Path, *, cubin: bool) -> dict[Path, bytes]:
@@ -40,3 +43,13 @@ def folder_of(name: str, programs: Sequence[Program], *, cubin: bool, header: bo
         prefix = name if len(alike) == 1 else f"{name}_{group[0].target}"
         files[Path(f"{prefix}.h")] = c_header(prefix, group).encode()
     return files
+
+
+def name_of(program: Program) -> str:
+    """Return a kernel's name as it goes on files and C functions: its entry's, less what C does not allow."""
+    assert program.manifest
+    entry = program.manifest.entry
+    name = re.sub(r"\W", "_", entry, flags=re.ASCII)
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[:_LONGEST_NAME]}_{hashlib.sha256(entry.encode()).hexdigest()[:8]}"  # A mangled C++ template.
