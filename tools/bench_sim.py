@@ -54,15 +54,15 @@ def dequantised(data: NDArray[Any], scales: NDArray[Any], scale: NDArray[Any]) -
     return (pairs.reshape(*scales.shape, 16) * (scales.astype(np.float32) * scale)[..., None]).reshape(len(data), -1)
 
 
-def gemm() -> tuple[float, float, float]:
-    """The seconds of NumPy, of the simulator, and of that with the sanitiser."""
+def gemm() -> tuple[float, float, float, float]:
+    """Return the seconds of NumPy, of the simulator, of that with the sanitiser, and of that with fast sums."""
     rng = np.random.default_rng(0)
     a, b = (ops.quantize(rng.standard_normal((rows, K), np.float32), "nvfp4", device="sim") for rows in (M, N))
     left, right = ((q.data, q.scales, q.global_scale) for q in (a, b))
     expected = dequantised(*left) @ dequantised(*right).T
 
-    def simulated(sanitize: bool) -> float:
-        sim = Simulator(sanitize=sanitize)
+    def simulated(**options: Any) -> float:
+        sim = Simulator(**options)
         program = gemm_nvfp4.build(sim.target, out_dtype="f32", pipeline="cp_async")
         function, out = sim.load(program), sim.empty((M, N), "f32")
         arrays = [sim.array(x) for q in (a, b) for x in (q.data, q.stored_scales.view("u1"), q.global_scale)]
@@ -70,7 +70,8 @@ def gemm() -> tuple[float, float, float]:
         np.testing.assert_allclose(out.numpy(), expected, atol=1e-3)
         return seconds
 
-    return best(lambda: dequantised(*left) @ dequantised(*right).T, 5), simulated(False), simulated(True)
+    numpy = best(lambda: dequantised(*left) @ dequantised(*right).T, 5)
+    return numpy, simulated(), simulated(sanitize=True), simulated(sums="fast")
 
 
 def main() -> None:
@@ -79,16 +80,18 @@ def main() -> None:
     instructions = sum(counts.threads for counts in sim.last_profile.values()) // 256
     x, y, out = np.ones((3, LANES), np.float32)
     add = instructions * best(lambda: np.add(x, y, out=out), 5)
+    *product, fast = gemm()
     rows = {
         f"axpy, {instructions} instructions on 2^24 lanes": (
             add,
             *(best(elementwise(LANES, sanitize=sanitize)[0]) for sanitize in (False, True)),
         ),
-        f"NVFP4 GEMM, {M}x{N}x{K}": gemm(),
+        f"NVFP4 GEMM, {M}x{N}x{K}": tuple(product),
     }
     print("| Kernel | NumPy, s | Simulator, s | Ratio | Sanitised, s | Ratio to the simulator |\n" + "|---" * 6 + "|")
     for name, (numpy, plain, checked) in rows.items():
         print(f"| {name} | {numpy:.3f} | {plain:.2f} | {plain / numpy:.1f} | {checked:.2f} | {checked / plain:.1f} |")
+    print(f"\nWith fast sums the GEMM takes {fast:.2f} s; the exact sums take {product[1] / fast:.1f} times that.")
     print("\n| axpy's lanes | Seconds | Working memory, MiB |\n|---|---|---|")
     for lanes in (LANES // 8, LANES // 8 * 10):
         launch, _ = elementwise(lanes)

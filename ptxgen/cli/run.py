@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ptxgen.cli.reports import print_profile, print_trace, profile_rows, progress_bar, trace_rows
+from ptxgen.cli.reports import print_profile, print_trace, profile_rows, trace_rows
 from ptxgen.cli.resolve import AsJson, DeviceName, say, sizes
 from ptxgen.errors import InputError, KernelFault
 from ptxgen.files import write_files
 from ptxgen.isa.targets import Target
+from ptxgen.progress import progress_bar
 
 if TYPE_CHECKING:
     from ptxgen.runtime.device import Device
@@ -33,6 +34,9 @@ def run(
     thread: Annotated[str, typer.Option(metavar="X,Y,Z", help="The thread to trace.")] = "0",
     block: Annotated[str, typer.Option(metavar="X,Y,Z", help="The block of that thread.")] = "0",
     max_steps: Annotated[int | None, typer.Option(min=1, help="The simulator's limit on instructions.")] = None,
+    sums: Annotated[
+        str | None, typer.Option(metavar="exact|fast", help="Sum in the tensor cores as the chip does, or in f64.")
+    ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save each buffer here, as argN.npy.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -53,6 +57,7 @@ def run(
         "profile": profile,
         "trace": traced,
         "max_steps": max_steps,
+        "sums": sums,
     }
     chosen = _device(device, case.program.target, {name: value for name, value in options.items() if value})
 
@@ -94,7 +99,7 @@ def run(
 
 
 def _device(name: str | None, target: Target, simulator_options: dict[str, Any]) -> "Device":
-    from ptxgen.runtime.select import open_device, requested_name
+    from ptxgen.runtime.select import open_device, requested_name, requested_sums
     from ptxgen.runtime.simulator import Simulator
 
     if not simulator_options:
@@ -102,9 +107,9 @@ def _device(name: str | None, target: Target, simulator_options: dict[str, Any])
     name = requested_name(name) or "sim"
     if name.startswith("cuda"):
         raise InputError(
-            "--sanitize, --strict, --profile, --trace and --max-steps need the simulator; pass --device sim."
+            "--sanitize, --strict, --profile, --trace, --sums and --max-steps need the simulator; pass --device sim."
         )
-    return Simulator(open_device(name, target).target, **simulator_options)
+    return Simulator(open_device(name, target).target, **{"sums": requested_sums(), **simulator_options})
 
 
 def _npy(values: Any) -> bytes:

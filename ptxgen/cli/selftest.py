@@ -111,7 +111,7 @@ def _trials(device: str | None, only: str) -> _Run:
     outcomes = _with_progress("Testing", run_trials(trials, chosen.target, gpu), len(trials))
     if gpu:
         say("To hold the simulator to this GPU's exact bits, run: ptxgen selftest --record recording.npz")
-    return _Run(gpu and gpu.name, chosen.target, outcomes, len(trials) - len(outcomes))
+    return _Run(gpu.name if gpu else None, chosen.target, outcomes, len(trials) - len(outcomes))
 
 
 def _record(device: str | None, only: str, path: Path) -> _Run:

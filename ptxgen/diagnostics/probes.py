@@ -171,20 +171,9 @@ def _hard_values(type_: Type, position: int) -> NDArray[np.uint64]:
 
 def _float_edges(dtype: np.dtype[Any]) -> NDArray[np.float64]:
     info = ml_dtypes.finfo(dtype)
-    edges = [
-        0,
-        0.5,
-        1,
-        1.5,
-        2.5,
-        info.smallest_subnormal,
-        info.tiny,
-        info.max,
-        min(2**31, float(info.max)),
-        np.inf,
-        np.nan,
-    ]
-    return np.array([sign * float(edge) for edge in edges for sign in (1, -1)])
+    least, tiny, largest = map(float, (info.smallest_subnormal, info.tiny, info.max))
+    edges = np.array([0, 0.5, 1, 1.5, 2.5, least, tiny, largest, min(2**31, largest), np.inf, np.nan])
+    return np.concatenate([edges, -edges])
 
 
 def _matrix_probe(variant: Variant, target: Target) -> Probe:
