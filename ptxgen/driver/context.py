@@ -15,12 +15,12 @@ from ptxgen.driver.status import STICKY, Status
 from ptxgen.errors import DriverError, NoGpuError
 
 SPARE_BYTES = 256 << 20
-"""How much that is no longer used may be kept before the GPU is waited for, so as to release it."""
+"""How many unused bytes may pile up before the host waits for the GPU in order to free them."""
 _LEAST_WEIGHT = SPARE_BYTES // 64
 
 
 class Handle:
-    """Something of a device's, which is released with the last reference."""
+    """A resource of a device, such as memory or a stream, which is released with the last reference."""
 
     __slots__ = ("__weakref__", "_release", "value")
 
@@ -39,9 +39,9 @@ class _Garbage(NamedTuple):
 
 
 class Context:
-    """The context that PyTorch and CuPy use too. It is retained for good, since the last release would reset it.
+    """A GPU's primary context, which PyTorch and CuPy use too. It is never released, since the last release resets it.
 
-    `is_capturing` tells whether a graph is being captured, which waiting for the GPU would break.
+    `is_capturing` tells whether a graph is being captured, in which case waiting for the GPU would break the capture.
     """
 
     def __init__(self, driver: Driver, ordinal: int, is_capturing: Callable[[], bool]) -> None:
@@ -57,7 +57,7 @@ class Context:
         self.sm = 10 * major + self.attribute(Constant.DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
         self.handle = driver.query("cuDevicePrimaryCtxRetain", self._device)
         self.handle_bytes = bytearray(ctypes.c_void_p(self.handle))
-        """For the quick way to launch, which compares these."""
+        """The context's handle as bytes, which the fast launch path compares with the current context's."""
         self._garbage: deque[_Garbage] = deque()
         self._garbage_weight = 0
         _CONTEXTS.add(self)
@@ -67,9 +67,10 @@ class Context:
 
     @contextmanager
     def current(self) -> Iterator[Driver]:
-        """Each thread has its own current context, and other libraries change it, so it is left as it was found.
+        """Make this context current for a `with` block, and then restore the thread's own, which other libraries may
+        set.
 
-        A thread that has none keeps that of GPU 0, which CUDA's runtime would give it anyway.
+        A thread that had no context keeps GPU 0's, which CUDA's runtime would give it anyway.
         """
         driver = self.driver
         found = driver.query("cuCtxGetCurrent")
@@ -86,7 +87,7 @@ class Context:
 
     @contextmanager
     def beside_captures(self) -> Iterator[Driver]:
-        """For allocating, loading and querying, which would else break any graph that PyTorch is capturing."""
+        """As `current`, for allocating, loading and querying, which would otherwise break a capture of PyTorch's."""
         with self.current() as driver:
             mode = ctypes.c_int(Constant.STREAM_CAPTURE_MODE_RELAXED)
             driver.call("cuThreadExchangeStreamCaptureMode", mode)
@@ -96,7 +97,7 @@ class Context:
                 self._restore("cuThreadExchangeStreamCaptureMode", mode)
 
     def _restore(self, call: str, argument: object) -> None:
-        """Put the thread's state back. That is worth a second try."""
+        """Restore the thread's state with a driver call, and try once more if that fails."""
         try:
             self.driver.call(call, argument)
         except DriverError:
@@ -112,12 +113,18 @@ class Context:
             return driver.query(name, *arguments)
 
     def create(self, name: str, *arguments: object, release: str, size: int | None = None) -> Handle:
-        """What has a `size`, even of 0, may be in use by the GPU: it is released only after a wait."""
+        """Create a resource with the driver call `name`, and return a handle that frees it with the call `release`.
+
+        A resource with a `size`, even 0, may be in use by the GPU, so it is freed only after a wait.
+        """
         with self.beside_captures() as driver:
             return Handle(driver.query(name, *arguments), lambda value: self.discard(release, value, size))
 
     def discard(self, call: str | None, value: object, size: int | None) -> None:
-        """It raises nothing, since the garbage collector calls it. What fails is tried again by `synchronize`."""
+        """Free a resource, now or after the next wait.
+
+        The garbage collector calls this, so it never raises; `synchronize` retries what failed.
+        """
         if sys.is_finalizing() or self.driver.forked:
             return
         released = False
@@ -156,7 +163,7 @@ _CONTEXTS: weakref.WeakSet[Context] = weakref.WeakSet()
 
 
 def _disown() -> None:
-    """No context is current in a forked child, so that even the quick way to launch meets the driver's check."""
+    """Leave no context current in a forked child, so that even the fast launch path is refused by the driver."""
     for context in _CONTEXTS:
         context.handle_bytes.clear()
 

@@ -1,4 +1,4 @@
-"""What cuda.h declares, as far as ptxgen uses it. A test holds all of it against the header."""
+"""The declarations of cuda.h that ptxgen uses. A test compares all of them with the header."""
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Constant(IntEnum):
-    """Named as in cuda.h, after `CU_`."""
+    """Constants, named as in cuda.h without the prefix `CU_`."""
 
     DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
     DEVICE_ATTRIBUTE_L2_CACHE_SIZE = 38
@@ -59,7 +59,7 @@ class Constant(IntEnum):
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 TENSOR_MAP_BYTES = 128
-"""Its size, and its alignment."""
+"""The size of a tensor map, and also its alignment."""
 
 
 class LaunchAttribute(ctypes.Structure):

@@ -1,4 +1,4 @@
-"""Launching one kernel. One call of `struct` writes the stream, the shape and the arguments; one of ctypes launches."""
+"""Launching a kernel: one `struct` call packs the stream, the shape and the arguments, and one ctypes call launches."""
 
 import ctypes
 import itertools
@@ -34,16 +34,16 @@ def configure(
 
 
 def _pointer(address: int) -> object:
-    """ctypes passes what `byref` gives most quickly. Nothing is read there."""
+    """Return an address as a `byref` object, which ctypes passes fastest. The memory there is not read."""
     return ctypes.byref(ctypes.c_char.from_address(address))
 
 
 class Launcher:
-    """`codes` has each argument's format for `struct`, which refuses a number that is out of range.
+    """Launches one kernel. `codes` has each argument's `struct` format, which refuses a number that is out of range.
 
-    The driver copies the arguments during the call, which other threads may overlap, so each thread has a `frame` in
-    `local`: a buffer, the arguments of a launch from it, a place for the current context, a pointer to that, and
-    what `companion` gives in that thread.
+    The driver copies the arguments during the call, and other threads may launch meanwhile. So each thread has its own
+    `frame` in `local`: a buffer, the arguments of a launch from that buffer, a place for the current context, a pointer
+    to that place, and the result of `companion` in that thread.
     """
 
     def __init__(self, context: Context, function: int, codes: Sequence[str], companion: Callable[[], object]) -> None:
@@ -74,7 +74,7 @@ class Launcher:
         self.launch_anywhere(call)
 
     def bind(self, config: Config, stream: int, values: Sequence[object]) -> Callable[[], None]:
-        """The same launch, to be made many times. Threads may share it."""
+        """Return a function that makes this same launch each time it is called. Threads may share it."""
         buffer, call = self._buffer()
         self.pack(buffer, 0, config[0], stream, config[1], *values)
         context, get_current, launch, local = self.context, self.get_current, self.launch, self.local

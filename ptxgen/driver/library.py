@@ -16,7 +16,7 @@ Release = tuple[int, int]
 
 
 def library_names(platform: str = sys.platform) -> tuple[str, ...]:
-    """Plain libcuda.so may be the toolkit's link stub. The second name is WSL's."""
+    """Return the names to try for libcuda; the second is WSL's. Plain libcuda.so may be the toolkit's link stub."""
     return ("nvcuda.dll",) if platform == "win32" else ("libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1")
 
 
@@ -49,7 +49,10 @@ class Driver:
             )
 
     def untyped(self, name: str, *, blocks: bool = True) -> Any:
-        """The function without `argtypes`, which is quicker. It must be given ctypes objects alone, never an int."""
+        """Return a driver function without `argtypes`, which is quicker to call.
+
+        Pass it only ctypes objects, never ints.
+        """
         try:
             return (self._library if blocks else ctypes.PyDLL(self.name, handle=self._library._handle))[name]
         except AttributeError:
@@ -63,7 +66,7 @@ class Driver:
         return self._functions[name]
 
     def call(self, name: str, *arguments: object, allowed: int = 0) -> bool:
-        """Whether it succeeded; a failure other than `allowed` is raised."""
+        """Call the driver, and return whether the call succeeded. A failure other than `allowed` is raised."""
         if self.forked:
             raise DriverError("CUDA cannot be used in a forked child; start processes with the `spawn` method.")
         if (status := self._function(name)(*arguments)) and status != allowed:

@@ -14,7 +14,7 @@ _INSPECTION = 12, 4
 
 
 def load(context: Context, image: bytes, line_info: bool = False) -> tuple[Handle, str]:
-    """Load a cubin, or compile PTX with the driver's JIT; gives the module and the JIT's log."""
+    """Load a cubin, or compile PTX with the driver's JIT. Return the module and the JIT's log."""
     info, errors = ctypes.create_string_buffer(_LOG_BYTES), ctypes.create_string_buffer(_LOG_BYTES)
     options = (  # A number goes in its slot, not behind a pointer.
         (Constant.JIT_INFO_LOG_BUFFER, ctypes.addressof(info)),
@@ -52,7 +52,7 @@ def entries(context: Context, module: int) -> list[str]:
 
 
 def parameter_sizes(context: Context, function: int) -> list[int]:
-    """The driver does not tell how many there are, but refuses the index past the last."""
+    """Return the size of each parameter. The driver does not give their number, but refuses the index past the last."""
     sizes, offset, size = [], c_size_t(), c_size_t()
     for index in itertools.count():
         if not context.call("cuFuncGetParamInfo", function, index, offset, size, allowed=Status.INVALID_VALUE):

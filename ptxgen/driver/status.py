@@ -1,10 +1,10 @@
-"""The driver's status codes that have a way out, and what it is."""
+"""The driver's status codes for which an error message can suggest a remedy, and those remedies."""
 
 from enum import IntEnum
 
 
 class Status(IntEnum):
-    """Named as in cuda.h, after `CUDA_ERROR_`."""
+    """Status codes, named as in cuda.h without the prefix `CUDA_ERROR_`."""
 
     INVALID_VALUE = 1
     OUT_OF_MEMORY = 2

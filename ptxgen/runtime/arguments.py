@@ -24,14 +24,15 @@ _INTEGER_CODES = {8: "B", 16: "H", 32: "I", 64: "Q"}
 _INTEGERS = int, bool, np.int32, np.int64, np.uint32, np.uint64
 _KEPT_MAPS = 1024
 _HOST_ALIGNMENT = 16
-"""NumPy aligns to no more, so on the simulator this counts as any."""
+"""NumPy aligns arrays to only 16 bytes, so on the simulator a host array with that alignment passes for any."""
 
 
 class Slot:
-    """`take` makes every check. It notes the kinds of array that pass, so that a launch can let their like through.
+    """One parameter of a kernel. `take` checks a value for it, and returns what the launcher packs.
 
-    A value of a class in `scalars` needs no check but that of its range, which `struct` makes with `code`.
-    `maps` holds the encoded maps of a described argument by their arrays' addresses and layouts, and no array.
+    The kinds of array that have passed are noted, so that later launches can accept their like without checking. A
+    value whose class is in `scalars` needs only its range checked, which `struct` does with the format `code`. `maps`
+    caches the tensor maps of a described argument by their arrays' addresses and layouts, and holds no array.
     """
 
     def __init__(self, signature: Signature, position: int) -> None:
@@ -83,7 +84,10 @@ class Slot:
         return value._value
 
     def _described_map(self, array: Any, loan: Loan) -> bytes:
-        """On a GPU the map is cached, under the key that the quick way to launch looks for."""
+        """Encode the tensor map that the kernel describes.
+
+        On a GPU it is cached under the key that `quick` looks up.
+        """
         assert self._argument.tensor_map
         assert self.maps is not None
         key: tuple[object, ...]

@@ -20,13 +20,14 @@ if TYPE_CHECKING:
     from ptxgen.runtime.device import Device
 
 _ALIGNMENT = 256
-"""That of every allocation."""
+"""The alignment of every allocation, in bytes."""
 
 
 class Array:
-    """A C-ordered array, from `device.array`, `zeros` or `empty`.
+    """A C-ordered array in a device's memory, made by `device.array`, `device.zeros` or `device.empty`.
 
-    `_kind` is the same object for all that a launch cannot tell apart, and `_value` is what the launch passes.
+    It has a `shape`, a `dtype`, a size in `nbytes` and its `device`. Its memory is released with the last reference.
+    Other libraries can use it in place, through DLPack or `__cuda_array_interface__`.
     """
 
     __slots__ = ("__weakref__", "_block", "_kind", "_offset", "_value", "device", "dtype", "nbytes", "shape")
@@ -48,10 +49,14 @@ class Array:
 
     @property
     def address(self) -> int:
+        """The device address of the first element. Keep the array alive for as long as the address is in use."""
         return self._memory.address + self._offset
 
     def view(self, dtype: DTypeLike, shape: int | Sequence[int] | None = None, offset: int = 0) -> "Array":
-        """The same memory from a byte offset on, as another dtype and shape; by default all the rest, flat."""
+        """Return an array that shares this one's memory from the byte `offset` on, with another dtype and shape.
+
+        Without a `shape`, it is flat and covers all the rest.
+        """
         view, element = object.__new__(Array), as_dtype(dtype)
         view.shape = span_of(self.nbytes, offset, element.itemsize, shape)
         view.device, view.dtype, view.nbytes = self.device, element, math.prod(view.shape) * element.itemsize
@@ -60,11 +65,11 @@ class Array:
         return view
 
     def close(self) -> None:
-        """Let go of its memory. Graphs, prepared launches and other libraries that use it still keep it."""
+        """Release the array's memory now. Graphs, prepared launches and other libraries that use it keep it alive."""
         self._block = self._kind = None
 
     def numpy(self) -> NDArray[Any]:
-        """A copy on the host, once the device's work so far has finished."""
+        """Wait for the device's work so far, and return a copy of the array on the host."""
         host, address, device = np.empty(self.shape, self.dtype), self.address, self.device
         stream = device._waitable(None, "Reading an array")
         device._catch_up(stream)

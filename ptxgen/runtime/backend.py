@@ -1,4 +1,4 @@
-"""What a GPU and the simulator each supply to a `Device`. Streams are numbers, and 0 is the default one."""
+"""The interface that a GPU and the simulator each implement for `Device`. A stream is a number; 0 is the default."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from ptxgen.ir.program import Program
 from ptxgen.isa.targets import Dim3, Target
 
 HOST = -1
-"""Where memory lies, if not on the GPU of some ordinal."""
+"""The place of memory that is on the host. The place of a GPU's memory is its ordinal."""
 
 Direction = Literal["HtoD", "DtoH", "DtoD"]
 
@@ -18,13 +18,13 @@ class Shape(NamedTuple):
     grid: Dim3
     block: Dim3
     shared: int
-    """Dynamic, in bytes."""
+    """Bytes of dynamic shared memory."""
     cluster: Dim3 | None
     dependent: bool
 
 
 class Attributes(NamedTuple):
-    """What the assembler made of a kernel. Sizes are in bytes."""
+    """The resources that a compiled kernel uses. Sizes are in bytes, and registers are per thread."""
 
     registers: int
     static_shared: int
@@ -33,7 +33,7 @@ class Attributes(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A tensor map as the driver takes it: its codes, and the innermost dimension first."""
+    """A tensor map as the driver takes it: with the driver's codes, and the innermost dimension first."""
 
     address: int
     element: int
@@ -53,7 +53,7 @@ class Launcher(Protocol):
 
 
 class LoadedKernel(ABC):
-    """It keeps its module loaded."""
+    """A kernel of a loaded module. It keeps that module loaded."""
 
     @abstractmethod
     def attributes(self) -> Attributes: ...
@@ -66,14 +66,17 @@ class LoadedKernel(ABC):
 
     @abstractmethod
     def configure(self, shape: Shape) -> Any:
-        """The `config` that its launcher takes."""
+        """Check a launch's shape, and return it as the `config` that this kernel's launcher takes."""
 
     @abstractmethod
     def launcher(self, codes: Sequence[str], companion: Callable[[], object]) -> Launcher:
-        """For arguments of these formats of `struct`, whose errors it raises before anything runs."""
+        """Return a launcher for arguments in these `struct` formats.
+
+        It raises `struct`'s errors before anything runs.
+        """
 
     def parameter_sizes(self) -> list[int]:
-        """Asked of a cubin's kernels alone."""
+        """Return the size of each parameter. Only a cubin's kernels are asked, since PTX declares the sizes."""
         raise NotImplementedError
 
 
@@ -89,18 +92,18 @@ class LoadedModule(ABC):
 
 class Backend(ABC):
     place: int
-    """Where its memory lies."""
+    """The ordinal of the GPU that holds the memory, or `HOST`."""
     max_shared: int
 
     def __init__(self) -> None:
         self.kept_by_captures: list[list[object]] = []
-        """For each capture under way, what its graph must keep alive."""
+        """For each capture in progress, the objects that its graph must keep alive."""
 
     def any_capture(self) -> bool:
         return bool(self.kept_by_captures)
 
     def has_driver(self, release: tuple[int, int]) -> bool:
-        """Whether it loads what needs a driver for that release of CUDA."""
+        """Return whether the driver is for this release of CUDA or a later one."""
         return True
 
     def runs_cubins_of(self, target: Target) -> bool:
@@ -111,7 +114,7 @@ class Backend(ABC):
 
     @abstractmethod
     def memory(self) -> tuple[int, int]:
-        """The free and the total bytes."""
+        """Return the free and the total bytes of memory."""
 
     @abstractmethod
     def allocate(self, size: int) -> Handle: ...
@@ -121,19 +124,19 @@ class Backend(ABC):
 
     @abstractmethod
     def hold(self, owners: object) -> object:
-        """Something that keeps `owners` alive until it is dropped, and the work given by then has finished."""
+        """Return an object that keeps `owners` alive until it is dropped and the work enqueued by then has finished."""
 
     @abstractmethod
     def reach(self, address: int, size: int, writable: bool) -> tuple[int, object]:
-        """A kernel's address for someone else's memory at `place`, and what keeps that valid."""
+        """Return a kernel's address for another library's memory, and the object that keeps that address valid."""
 
     @abstractmethod
     def expose(self, address: int) -> int:
-        """The address that other libraries can use."""
+        """Return the address at which other libraries can use the memory at a device address."""
 
     @abstractmethod
     def fill(self, address: int, word: int, width: int, count: int, stream: int) -> None:
-        """`width` is 1 or 4 bytes."""
+        """Enqueue setting `count` words to `word`. `width` is the size of a word: 1 or 4 bytes."""
 
     @abstractmethod
     def copy(self, direction: Direction, destination: int, source: int, size: int, stream: int) -> None: ...
@@ -149,7 +152,7 @@ class Backend(ABC):
 
     @abstractmethod
     def finish_stream(self, stream: int, *, wait: bool) -> bool:
-        """Whether its work has finished."""
+        """Return whether a stream's work has finished, after waiting for it if `wait`."""
 
     @abstractmethod
     def create_event(self, *, timing: bool) -> Handle: ...
@@ -179,7 +182,7 @@ class Backend(ABC):
     def replay(self, graph: Handle, stream: int) -> None: ...
 
     def order(self, first: int, then: int) -> None:
-        """Make one stream wait for the work that another has now."""
+        """Make the stream `then` wait for the work that is on the stream `first` now."""
         if first != then:
             self.record(event := self.create_event(timing=False), first)
             self.wait_for(event, then)

@@ -69,7 +69,7 @@ class Case:
 
     @property
     def buffers(self) -> dict[Label, Buffer]:
-        """Every buffer, those inside structs included."""
+        """Return every buffer of the case, including those inside structs."""
         found: dict[Label, object] = {}
         for position, argument in enumerate(self.arguments):
             members = argument.members if isinstance(argument, Struct) else ()
@@ -79,12 +79,12 @@ class Case:
 
     @property
     def files(self) -> set[Path]:
-        """The `.npy` files that it reads."""
+        """Return the `.npy` files that the case reads."""
         parts = [*self.arguments, *self.buffers.values()]
         return {path.resolve() for part in parts if not isinstance(part, bytes) for path in part.files}
 
     def run(self, device: Device) -> dict[Label, NDArray[Any]]:
-        """Launch it, and return what each buffer holds afterwards."""
+        """Launch the case, and return what each buffer holds afterwards."""
         total = sum(buffer.initial.nbytes for buffer in self.buffers.values())
         if total > (most := device.memory()[1] // (_HOST_COPIES if device._backend.place == HOST else 1)):
             raise InputError(

@@ -15,7 +15,10 @@ class Expectation:
     atol: float = 0
 
     def difference(self, actual: NDArray[Any]) -> str | None:
-        """How `actual` differs, if it does. NaN equals NaN, and integers with no tolerance are compared exactly."""
+        """Return a description of how `actual` differs from the expected values, or None if it matches.
+
+        NaN equals NaN, and integers with no tolerance are compared exactly.
+        """
         expected = self.values
         if actual.dtype.kind in "biu" and expected.dtype.kind in "biu" and not (self.rtol or self.atol):
             wrong = actual != expected

@@ -18,7 +18,10 @@ from ptxgen.runtime.device import Device
 
 
 class Gpu(Device):
-    """`synchronous` waits after each launch, so that a fault is raised by the launch that made it."""
+    """A GPU, reached through the CUDA driver.
+
+    With `synchronous`, each launch is waited for, so that a fault is raised by the launch that caused it.
+    """
 
     _backend: "CudaBackend"
 

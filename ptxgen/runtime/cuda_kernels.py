@@ -77,7 +77,10 @@ class _Kernel(LoadedKernel):
         return self._attributes
 
     def _allow(self, shared: int) -> None:
-        """Opt in to all that there is, so that no thread can lower the limit under another."""
+        """Raise the kernel's limit on dynamic shared memory if `shared` needs that.
+
+        It is always raised to the maximum, so that one thread cannot lower it while another launches.
+        """
         if shared + (static := self._attributes.static_shared) > _DEFAULT_SHARED:
             attribute = Constant.FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self._context.call(

@@ -1,4 +1,4 @@
-"""What the GPU and the simulator have in common."""
+"""`Device`: the memory, modules and streams that a GPU and the simulator have in common."""
 
 import math
 import operator
@@ -34,7 +34,7 @@ ArrayShape = int | Sequence[int]
 
 @define
 class _Thread:
-    """A thread's current stream, and those that it will go back to."""
+    """A thread's current stream, and the streams of the enclosing `with` blocks."""
 
     stream: int | None = None
     outer: list[tuple[int | None, Handle]] = field(factory=list)
@@ -46,22 +46,27 @@ class _Local(threading.local):
 
 
 class Device:
-    """A GPU or the simulator. `name` is what `get_device` takes."""
+    """A GPU or the simulator: it holds arrays, and loads and runs kernels. `get_device` returns one.
+
+    `name` is its name for `get_device`, such as "cuda:0", and `target` is the target to build its kernels for.
+    """
 
     def __init__(self, name: str, target: Target, backend: Backend) -> None:
         self.name, self.target = name, target
         self._backend, self._pool, self._local = backend, Pool(backend), _Local()
         self._kinds: dict[object, object] = defaultdict(object)
         self._held: deque[tuple[Handle, object]] = deque()
-        """Other libraries' arrays, each with the event after which it may be let go."""
+        """Other libraries' arrays that enqueued work uses, each with the event after which it may be released."""
 
     def __repr__(self) -> str:
         return f"<device {self}>"
 
     def empty(self, shape: ArrayShape, dtype: DTypeLike) -> Array:
+        """Return an uninitialised array. A dtype may be NumPy's, ml_dtypes', torch's or a PTX name such as "bf16"."""
         return Array(self, *_sized(shape, dtype), None)
 
     def zeros(self, shape: ArrayShape, dtype: DTypeLike) -> Array:
+        """Return an array of zeros."""
         stream = self._stream_number(None)
         self.clear(array := Array(self, *_sized(shape, dtype), stream))
         if not self._backend.is_capturing(stream):
@@ -69,7 +74,7 @@ class Device:
         return array
 
     def array(self, values: Any) -> Array:
-        """A copy of `values`, in C order. It has been made when this returns."""
+        """Return a copy of `values` on this device, in C order. The copy has finished when this returns."""
         stream = self._waitable(None, "Copying an array")
         if isinstance(values, Array) and values.device is self:
             self._catch_up(stream)
@@ -90,13 +95,13 @@ class Device:
         return array
 
     def pinned(self, shape: ArrayShape, dtype: DTypeLike) -> NDArray[Any]:
-        """An empty host array that `copy` can move while the host goes on."""
+        """Return an uninitialised NumPy array in pinned memory, which `copy` can transfer without blocking the host."""
         sizes, element, nbytes = _sized(shape, dtype)
         memory = self._backend.allocate_pinned(max(1, nbytes))
         return numpy_at(memory.value, element, sizes, None, memory)
 
     def copy(self, destination: object, source: object, stream: object = None) -> None:
-        """Give a stream a copy between contiguous arrays of one shape and dtype, of which one may be on the host."""
+        """Enqueue a copy between contiguous arrays of the same shape and dtype. One of them may be on the host."""
         loan = Loan(self, stream, [destination, source])
         into, out_of = (
             loan.look(destination, "The destination", or_host=True),
@@ -119,7 +124,7 @@ class Device:
             loan.given()
 
     def clear(self, array: object, stream: object = None) -> None:
-        """Give a stream the work of setting every byte of an array to zero."""
+        """Enqueue setting every byte of an array to zero."""
         self._fill(array, 0, 1, stream)
 
     def _fill(self, array: object, word: int, width: int, stream: object = None) -> None:
@@ -142,46 +147,58 @@ class Device:
         l2_promotion: int = 0,
         padded: bool = False,
     ) -> tensor_map.EncodedMap:
-        """Describe an array to tensor copies that move a `box` of it. Axes are in the array's order."""
+        """Return a tensor map with which TMA copies move one `box` of the array at a time.
+
+        `box` and `steps` have a number for each axis, in the array's order. `swizzle` and `l2_promotion` are in bytes.
+        `fill` is what is read past the array's edges, "zero" or "nan", and `padded` gives each 16 fp4 values 16 bytes
+        of shared memory. The map keeps its array alive.
+        """
         return tensor_map.encode(self, array, box, swizzle, steps, fill, l2_promotion, padded)
 
     def load_module(self, source: Source, *, assembler: str | None = None) -> Module:
-        """From a program, PTX text, a cubin's bytes or a path. `assembler` is "driver", "ptxas" or "nvjitlink"."""
+        """Load a module from a program, PTX text, a cubin's bytes, or the path of a PTX file or a cubin.
+
+        `assembler` chooses what compiles PTX: "driver", the default, "ptxas" or "nvjitlink".
+        """
         return Module(self, source, assembler)
 
     def load(self, source: Source, entry: str | None = None, *, assembler: str | None = None) -> Function:
-        """One kernel of a module. `entry` may be left out where there is only one."""
+        """Load a module as `load_module` does, and return its kernel `entry`, by default its only one."""
         return self.load_module(source, assembler=assembler).function(entry)
 
     def load_best(self, folder: str | os.PathLike[str], name: str, *, assembler: str | None = None) -> Function:
-        """A kernel from a folder that `ptxgen gen` wrote, built for the richest target that this device runs."""
+        """Load the kernel `name` from a folder that `ptxgen gen` wrote, in the best build for this device."""
         return shipped.load_best(self, Path(folder), name, assembler)
 
     def stream(self, existing: object = None) -> Stream:
-        """A new stream, which does not wait for the default one; or another library's, which stays its own."""
+        """Return a new stream, which does not wait for the default stream.
+
+        Given another library's stream as `existing`, wrap that instead; its library still owns it.
+        """
         if existing is not None:
             return Stream(self, Handle(self._stream_number(existing), lambda _: existing))
         created = self._backend.create_stream()
         return Stream(self, Handle(created.value, partial(self._pool.forget, created)))
 
     def event(self, *, timing: bool = False) -> Event:
+        """Return a new event. With `timing`, it can be used in `milliseconds_since`."""
         return Event(self, timing)
 
     def capture(self) -> AbstractContextManager[Graph]:
-        """Within `with device.capture() as graph:`, this thread's work goes into the graph and does not run."""
+        """Capture a graph: within `with device.capture() as graph:`, this thread's work is recorded and not run."""
         return streams.capture(self)
 
     def synchronize(self) -> None:
-        """Wait for all work, and raise its errors."""
+        """Wait for all of the device's work, and raise any error that it caused."""
         self._require_no_capture()
         self._wait(None)
 
     def memory(self) -> tuple[int, int]:
-        """The free and the total bytes."""
+        """Return the free and the total bytes of the device's memory."""
         return self._backend.memory()
 
     def trim(self) -> None:
-        """Wait for all work, and give the driver back the memory that was kept for reuse."""
+        """Wait for all work, and return to the driver the memory that was kept for reuse."""
         self.synchronize()
         self._pool.workspaces.clear()
         self._pool.trim()
@@ -213,7 +230,10 @@ class Device:
         self._let_go()
 
     def _catch_up(self, stream: int) -> None:
-        """Order a stream after all work so far. Of the others only the current one is sure to exist still."""
+        """Order a stream after all work so far.
+
+        Only the current stream is sure to exist still, so if any other has work, the host waits for the device instead.
+        """
         backend, current = self._backend, self._stream_number(None)
         busy = {each for each in self._pool.busy.copy() if each >= 0} - {stream}
         if busy - {current} and not backend.any_capture():
@@ -232,7 +252,7 @@ class Device:
             raise
 
     def _gave(self, stream: int, owners: list[object], *, hold: bool) -> None:
-        """A stream has been given work that uses `owners`. With `hold`, they might else be freed under it."""
+        """Note that work which uses `owners` has been enqueued. With `hold`, keep them alive until it has finished."""
         backend = self._backend
         self._pool.busy.add(stream)
         if (backend.kept_by_captures or hold) and backend.is_capturing(stream):

@@ -91,7 +91,7 @@ def _open(capsule: object) -> tuple[DLTensor, DLManagedTensorVersioned | None]:
 
 
 def read(capsule: object) -> tuple[int, np.dtype[Any], tuple[int, ...], tuple[int, ...] | None, bool]:
-    """The address, dtype, shape, strides in bytes and whether it is writable. They hold while the capsule lives."""
+    """Return a capsule's address, dtype, shape, strides in bytes and writability, valid while it lives."""
     tensor, managed = _open(capsule)
     key, flags = (tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes), managed.flags if managed else 0
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
@@ -119,7 +119,11 @@ def write(
     versioned: bool,
     copied: bool,
 ) -> object:
-    """NumPy makes the capsule, without touching the memory. Its deleter is in C, so it is safe at any time."""
+    """Return a capsule for an array.
+
+    NumPy makes it without touching the memory, because NumPy's deleter is written in C and so is safe to call at any
+    time.
+    """
     padded = dtype in _TYPES and _TYPES[dtype][1] * _TYPES[dtype][2] < 8
     if dtype not in _TYPES or (padded and not versioned):
         raise BufferError(f"This version of DLPack has no type for {dtype}.")

@@ -19,7 +19,7 @@ from ptxgen.runtime.backend import HOST
 from ptxgen.sim.storage import numpy_at
 
 UNORDERED = -1
-"""As a stream: ask the owner of an array for no ordering."""
+"""Passed in place of a stream, it asks an array's owner not to order any work."""
 
 
 class View(NamedTuple):
@@ -29,12 +29,12 @@ class View(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None
-    """In bytes. None means C order."""
+    """The strides in bytes, or None for C order."""
     writable: bool
     place: int
     owner: object
     stream: int | None = None
-    """One that must be waited for."""
+    """A stream whose work must finish before the array is used."""
     typed: bool = True
 
     @property
@@ -43,7 +43,7 @@ class View(NamedTuple):
 
     @property
     def steps(self) -> tuple[int, ...]:
-        """The strides, with those that do not matter as in C order."""
+        """Return the strides, with those of empty arrays and of axes of length 1 replaced by C order's."""
         dense = [self.dtype.itemsize * math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
         given = zip(self.strides if self.strides and self.nbytes else dense, dense, self.shape, strict=True)
         return tuple(stride if size > 1 else usual for stride, usual, size in given)
@@ -63,7 +63,7 @@ def is_array(value: object) -> bool:
 
 
 def torch_stream(ordinal: int) -> Callable[[], int]:
-    """Gives torch's current stream."""
+    """Return a function that gives the handle of torch's current stream on a GPU."""
     torch = sys.modules["torch"]
     if quick := getattr(torch._C, "_cuda_getCurrentRawStream", None):
         return partial(quick, ordinal)
@@ -71,7 +71,7 @@ def torch_stream(ordinal: int) -> Callable[[], int]:
 
 
 def stream_number(stream: Any) -> int:
-    """Of a handle, or of a stream of torch, CuPy or cuda.core."""
+    """Return the number of a stream that is given as a handle, or as a stream of torch, CuPy or cuda.core."""
     if protocol := getattr(stream, "__cuda_stream__", None):
         handle = (protocol() if callable(protocol) else protocol)[1]
     else:
@@ -95,7 +95,7 @@ def _interface(value: object) -> dict[str, Any] | None:
 
 
 def stream_of(value: Any) -> int | None:
-    """The stream that an array's library is working on, if it tells."""
+    """Return the stream that an array's library is working on, or None if it does not say."""
     if is_torch(value):
         return torch_stream(value.get_device())() if value.is_cuda else None
     stream = (_interface(value) or {}).get("stream")
@@ -117,7 +117,7 @@ def _torch_place(tensor: Any) -> int:
 
 
 def view_of(value: Any, stream: int) -> View:
-    """With DLPack, the owner makes `stream` wait for its work."""
+    """Return a view of another library's array. With DLPack, its owner makes `stream` wait for its pending work."""
     if isinstance(value, np.ndarray):  # Its own DLPack refuses bf16 and fp8.
         if not value.dtype.isnative:
             raise InputError("Its bytes are in the wrong order; convert it with astype.")
@@ -137,7 +137,7 @@ def view_of(value: Any, stream: int) -> View:
 
 
 def to_numpy(value: Any) -> np.ndarray[Any, Any]:
-    """Host values as a NumPy array, in place where that can be."""
+    """Return host values as a NumPy array, without a copy where possible."""
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
         try:
             return np.asarray(value)
@@ -150,7 +150,7 @@ def to_numpy(value: Any) -> np.ndarray[Any, Any]:
 
 
 def _from_torch(tensor: Any) -> View:
-    """Quicker than DLPack, which also refuses parameters and tensors that are off the current GPU."""
+    """View a tensor directly. That is quicker than DLPack, which also refuses parameters and other GPUs' tensors."""
     if tensor.is_neg() or tensor.is_conj():
         raise InputError("Its signs are not applied yet; call resolve_neg() or resolve_conj().")
     place, dtype = _torch_place(tensor), as_dtype(tensor.dtype)

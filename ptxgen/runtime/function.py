@@ -24,7 +24,11 @@ _KEPT_STREAMS = _KEPT_WAYS = 64
 
 
 class Function:
-    """A loaded kernel. `log` is what the compiler said of its module; `manifest` is None for others' PTX."""
+    """A loaded kernel, which `device.load` returns. `launch` runs it.
+
+    `log` is the compiler's output for its module. `manifest` describes a kernel that ptxgen built, and is None for
+    other PTX and for cubins.
+    """
 
     def __init__(self, device: "Device", signature: Signature, kernel: LoadedKernel, log: str) -> None:
         self.device, self.name, self.log = device, signature.name, log
@@ -45,26 +49,35 @@ class Function:
         return self._loaded
 
     def close(self) -> None:
-        """Let go of its module. Graphs and prepared launches keep that until they are done."""
+        """Release the kernel's module.
+
+        Graphs and prepared launches keep the module loaded for as long as they need it.
+        """
         self._loaded = None
         self._configs.clear()
 
     @property
     def attributes(self) -> Attributes:
+        """The kernel's `registers`, `static_shared`, `local_bytes` and `max_threads`. The simulator asks ptxas."""
         return self._kernel.attributes()
 
     def occupancy(self, block: Dims | None = None, shared: int | None = None) -> int:
-        """How many blocks fit on one SM."""
+        """Return how many blocks fit on one SM, by default with the block size and shared bytes that the kernel
+        declares.
+        """
         return self._kernel.occupancy(math.prod(self._signature.block(block)), self._signature.shared(shared))
 
     def prefer_shared(self, percent: int | None) -> None:
-        """Ask for this part of an SM's shared memory, the rest being L1 cache. None leaves it to the driver."""
+        """Ask for this percentage of an SM's on-chip memory as shared memory, not L1 cache.
+
+        None lets the driver choose.
+        """
         if percent is not None and not (isinstance(percent, numbers.Integral) and 0 <= percent <= 100):
             raise InputError(f"prefer_shared takes a whole percentage from 0 to 100, or None; not {percent!r}.")
         self._kernel.carve_out(percent and int(percent))
 
     def grid(self, *arguments: object) -> Dim3:
-        """The grid that the kernel declares for these arguments."""
+        """Return the grid that the kernel declares for these arguments."""
         return self._signature.grid(arguments)
 
     def launch(
@@ -77,16 +90,20 @@ class Function:
         dependent: bool | None = None,
         stream: object = None,
     ) -> None:
-        """Run it. `grid`, `block`, the `shared` bytes, `cluster` and `dependent` default to what the kernel declares.
+        """Check the arguments, and enqueue the kernel on `stream`, by default the current one.
 
-        A `dependent` kernel may start once the kernel before it has run `griddepcontrol.launch_dependents`.
+        `grid`, `block`, the dynamic `shared` bytes, `cluster` and `dependent` default to what the kernel declares. A
+        `dependent` kernel may start once the kernel before it has run `griddepcontrol.launch_dependents`.
         """
         self._checked(
             *arguments, grid=grid, stream=stream, block=block, shared=shared, cluster=cluster, dependent=dependent
         )
 
     def _checked(self, *arguments: object, stream: object, tried: object = None, **shape: Any) -> None:
-        """It puts the quick way for these arguments in the place of `launch`. `tried` is one that passed them on."""
+        """Launch with every check, and then replace `launch` with a function specialised for these argument classes.
+
+        `tried` is the specialised function that declined these arguments, if one did.
+        """
         if shape["grid"] is None:
             shape["grid"], tried = self.grid(*arguments), None
         classes = tuple(map(type, arguments))
@@ -112,7 +129,10 @@ class Function:
         cluster: Dims | None = None,
         dependent: bool | None = None,
     ) -> Callable[..., None]:
-        """Check a launch once. The result makes it, on the stream that it is given or else as `launch` would."""
+        """Check a launch once, and return a function that enqueues it each time it is called.
+
+        The arguments are those of `launch`. The returned function takes an optional stream, and keeps the arrays alive.
+        """
         grid = self.grid(*arguments) if grid is None else grid
         config, device = self._configure(grid, block, shared, cluster, dependent), self.device
         loan, values = self._borrow(arguments, None)
@@ -149,7 +169,7 @@ class Function:
     def _configure(
         self, grid: Any, block: Any = None, shared: Any = None, cluster: Any = None, dependent: bool | None = None
     ) -> object:
-        """None for an empty grid."""
+        """Check a launch's shape, and return the launcher's cached `config` for it, or None if the grid is empty."""
         with suppress(KeyError, TypeError):
             return self._look_up(grid, block, shared, cluster, dependent)
         kernel, shape = self._kernel, self._signature.shape(grid, block, shared, cluster, dependent)

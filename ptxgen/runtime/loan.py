@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def callers_stream(values: Iterable[object], place: int) -> int | None:
-    """That of torch if a tensor is among them, and else the first that an array names."""
+    """Return torch's current stream if a tensor is among the values, or else the first stream that an array names."""
     others = [value for value in values if type(value) not in (Array, int, float)]
     others.sort(key=lambda value: not foreign.is_torch(value))
     for value in others if place != HOST else ():
@@ -33,7 +33,7 @@ class Loan:
         self._ordered = {self.stream}
 
     def look(self, value: object, what: str, *, or_host: bool = False) -> View:
-        """An array as its owner describes it, with the stream ordered after the owner's work."""
+        """Return a view of an array, and order this loan's stream after the work of the array's owner."""
         device = self.device
         if isinstance(value, Array):
             if value.device is not device:
@@ -64,7 +64,7 @@ class Loan:
         return view
 
     def address(self, value: object, view: View) -> int:
-        """Where a kernel finds it."""
+        """Return the address at which a kernel finds an array."""
         if isinstance(value, Array):
             return view.address
         extent = sum((size - 1) * step for size, step in zip(view.shape, view.steps, strict=True)) + view.dtype.itemsize
@@ -73,9 +73,9 @@ class Loan:
         return address
 
     def given(self) -> None:
-        """The work is on its stream."""
+        """Note that the work has been enqueued, so that its arrays stay alive until it has finished."""
         self.device._gave(self.stream, self.owners, hold=self._must_hold)
 
     def lasting(self) -> object:
-        """What keeps the arrays alive for work that is given later, on any stream and any number of times."""
+        """Return an object that keeps the arrays alive for work that is enqueued later, on any stream."""
         return self._backend.hold(self.owners) if self._borrowed else self.owners

@@ -28,10 +28,14 @@ _SECTIONS_WITH_BYTES = range(1, 5)
 
 
 class Module:
-    """The kernels of one PTX text or cubin, which share its variables. It is unloaded with the last of them."""
+    """A loaded PTX text or cubin, which `device.load_module` returns.
+
+    `entries` names its kernels, which share its variables, and `log` is the compiler's output. It is unloaded once
+    neither it nor any of its kernels is in use.
+    """
 
     def __init__(self, device: "Device", source: Source, assembler: str | None, cubin: bytes | None = None) -> None:
-        """`cubin` is loaded in the place of the program that it was made from."""
+        """Load `source`. If `cubin` is given, it was assembled from `source` and is loaded in its place."""
         assembler = assembler or os.environ.get("PTXGEN_ASSEMBLER", "").strip() or "driver"
         if assembler not in ("driver", *ASSEMBLERS):
             raise unknown("assembler", assembler, ["driver", *ASSEMBLERS])
@@ -46,7 +50,7 @@ class Module:
         self._functions: weakref.WeakValueDictionary[str, Function] = weakref.WeakValueDictionary()
 
     def function(self, name: str | None = None) -> Function:
-        """`name` may be left out where there is only one."""
+        """Return the kernel called `name`, which may be left out if the module has only one."""
         if self._loaded is None:
             raise InputError("This module has been closed; load it again.")
         name = self._entry(name)
@@ -70,7 +74,7 @@ class Module:
         return name or self.entries[0]
 
     def close(self) -> None:
-        """Close its functions too."""
+        """Close the module and all of its functions."""
         for function in list(self._functions.values()):
             function.close()
         self._loaded = None

@@ -1,4 +1,4 @@
-"""Device memory. What is dropped is kept for reuse, since the driver's own allocator waits for the GPU."""
+"""Allocating device memory. Freed blocks are kept for reuse, since the driver's own allocator waits for the GPU."""
 
 import itertools
 from contextlib import suppress
@@ -11,7 +11,7 @@ from ptxgen.errors import DriverError
 from ptxgen.runtime.backend import HOST, Backend
 
 ELSEWHERE = -1
-"""Stands for streams that are not known."""
+"""The stream number that stands for streams which ptxgen does not know."""
 
 _MOST_SPARES = 1024
 
@@ -33,9 +33,10 @@ class Block:
 
 
 class Pool:
-    """Spare memory may still be in use on any stream that is `busy`. It is safe for work that comes after all that.
+    """A device's spare blocks of memory, and the streams that may still be using them.
 
-    A stream is marked once it has been given work, and cleared before it is waited for, so threads need no lock.
+    A spare block is safe for work that is ordered after all the `busy` streams. A stream is marked busy after it is
+    given work, and unmarked before it is waited for, so threads need no lock.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -50,7 +51,7 @@ class Pool:
         self._waits = itertools.count(ELSEWHERE - 1, -1)
 
     def take(self, size: int, stream: int | None) -> Block:
-        """Memory that is first used on `stream`, or on any."""
+        """Return a block whose first use will be on `stream`, or on any stream if that is None."""
         size, busy = size or 1, self.busy  # The driver refuses a size of 0.
         if spares := self._spares.get(size):
             try:
@@ -95,7 +96,7 @@ class Pool:
                 self.trim()
 
     def forget(self, _owner: Handle, stream: int) -> None:
-        """A stream is about to be destroyed. Its number may be given out again while its work is still running."""
+        """Note that a stream is about to be destroyed. Its number may be reused while its work is still running."""
         if stream in self.busy:
             self.busy.add(ELSEWHERE)
         self.workspaces.pop(stream, None)
@@ -105,7 +106,7 @@ class Pool:
         self.wait(None)
 
     def wait(self, stream: int | None) -> None:
-        """For one stream, or for all."""
+        """Wait for one stream, or for all if `stream` is None."""
         self.busy.add(waiting := next(self._waits))
         known = {each for each in self.busy.copy() if each >= ELSEWHERE}
         finished = known if stream is None else known & {stream} - {PER_THREAD_STREAM}

@@ -1,6 +1,6 @@
-"""The quick way to launch on a GPU: a function written for the classes of one call's arguments, with no loop or call.
+"""The fast path of a GPU launch: a function generated for the classes of one call's arguments, with no loop or call.
 
-It lets through only values of a kind that has passed every check before, and hands all else to the checked way.
+It accepts only values of a kind that has passed every check before, and hands all others to `Function._checked`.
 """
 
 import struct
@@ -52,7 +52,10 @@ _MISFITS = AttributeError, KeyError, OverflowError, RuntimeError, TypeError, Val
 def specialise(
     device: "Device", launcher: Launcher, slots: Sequence[Slot], classes: Sequence[type], **shared: object
 ) -> Callable[..., None] | None:
-    """None if one of the classes has no quick check. No text of the caller's goes into the source."""
+    """Generate the launch function for these argument classes, or return None if one of them has no fast check.
+
+    No text of the caller's goes into the generated source.
+    """
     names, fits, values, with_torch = [f"a{n}" for n in range(len(slots))], [], [], False
     scope: dict[str, Any] = {}
     for a, slot, class_ in zip(names, slots, classes, strict=True):

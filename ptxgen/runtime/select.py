@@ -17,15 +17,16 @@ _DEVICES: dict[object, Device] = {}
 
 
 def get_device(device: Device | str | None = None) -> Device:
-    """`cuda`, `cuda:N`, `sim` or `sim:TARGET`; by default PTXGEN_DEVICE, else the GPU, else the simulator.
+    """Return the device named `cuda`, `cuda:N`, `sim` or `sim:TARGET`. A name gives the same device every time.
 
-    A name gives the same device every time.
+    Without a name, it is the one that PTXGEN_DEVICE names, or else the first GPU, or else the simulator. A `Device` is
+    returned as it is.
     """
     return device if isinstance(device, Device) else open_device(device, DEFAULT_TARGET)
 
 
 def requested_name(name: str | None) -> str | None:
-    """The name that the caller or the environment asks for, if either does."""
+    """Return the device name that the caller or PTXGEN_DEVICE asks for, or None if neither does."""
     return str(name) if name is not None else os.environ.get("PTXGEN_DEVICE", "").strip() or None
 
 
@@ -37,7 +38,7 @@ def requested_sums() -> Sums:
 
 
 def open_device(name: str | None, sim_target: Target) -> Device:
-    """`sim_target` is what a bare `sim` simulates."""
+    """Return a device as `get_device` does, except that a bare `sim` simulates `sim_target`."""
     name = requested_name(name)
     if name is None:
         return _first_gpu() or _simulator(sim_target)
@@ -58,7 +59,7 @@ def _switched_on(variable: str) -> bool:
 
 
 def _opened(key: object, create: Callable[[], Device]) -> Device:
-    """Threads that race to open a device all get the same one."""
+    """Return the device for `key`, and create it on first use. Threads that race to do so all get the same one."""
     return _DEVICES.get(key) or _DEVICES.setdefault(key, create())
 
 

@@ -1,4 +1,4 @@
-"""Choosing, among the files that were made of a kernel, the best for a device."""
+"""Choosing the best build of a kernel for a device, among the files that `ptxgen gen` wrote."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The simulator's memory, streams and graphs. Work runs as it is given, which is an order that a GPU allows."""
+"""The simulator's memory, streams and graphs. Work runs as soon as it is enqueued, an order that a GPU allows too."""
 
 import itertools
 import threading
@@ -22,7 +22,7 @@ from ptxgen.sim.storage import Array, numpy_at
 
 _Work = list[Callable[[], None]]
 _Execute = Callable[[Code, Shape, Sequence[bytes], list[Footprint]], list[Footprint]]
-"""Runs a launch that may overlap some others, and returns those that the next one may overlap."""
+"""Runs a launch that may overlap the given earlier ones, and returns those that the next launch may overlap."""
 _VECTOR = 16
 
 
@@ -38,7 +38,10 @@ class SimBackend(Backend):
         self._adopted: weakref.WeakValueDictionary[tuple[int, int, bool], Handle] = weakref.WeakValueDictionary()
         self._running = threading.RLock()
         self._ahead: dict[int, list[Footprint]] = {}
-        """By stream, the kernels that a GPU might still be running, for the sanitiser to hold a dependent one to."""
+        """By stream, the kernels that a GPU might still be running.
+
+        The sanitiser checks a dependent launch against them.
+        """
 
     def _give(self, stream: int, work: Callable[[], None]) -> None:
         if stream in self._captures:
@@ -66,7 +69,10 @@ class SimBackend(Backend):
         return owners
 
     def reach(self, address: int, size: int, writable: bool) -> tuple[int, object]:
-        """A misaligned array gets a misaligned address. The same one twice gets the same, so that races are seen."""
+        """Give a host array a device address that is as aligned as its own.
+
+        The same array gets the same address again, so that races on it are found.
+        """
         offset = address % _VECTOR
         key = address - offset, offset + size, writable
         if (mapping := self._adopted.get(key)) is None:
@@ -145,7 +151,7 @@ class SimBackend(Backend):
         return True
 
     def create_event(self, *, timing: bool) -> Handle:
-        """Its value is the capture that it was recorded in."""
+        """Create an event, whose value is the capture in which it was last recorded."""
         return Handle(None)
 
     def record(self, event: Handle, stream: int) -> None:

@@ -17,7 +17,7 @@ from ptxgen.toolchain.cache import cached_assembly
 from ptxgen.toolchain.occupancy import resident_blocks, warps_by_registers
 
 Submit = Callable[[Code, Shape, Sequence[bytes], int], None]
-"""Gives a stream a launch."""
+"""Enqueues a launch on a stream."""
 
 
 class SimModule(LoadedModule):

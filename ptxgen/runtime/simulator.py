@@ -23,11 +23,12 @@ def _require_steps(count: object) -> None:
 
 
 class Simulator(Device):
-    """Runs PTX on the CPU, as a GPU of `target` would. A launch has finished when it returns.
+    """A device that runs PTX on the CPU, as a GPU of `target` would. A launch has finished when it returns.
 
-    `sanitize` looks for races and uninitialised values. `sums="fast"` adds the tensor cores' products in f64, which is
-    quicker than the default and more accurate than any GPU. `profile` fills `last_profile`, and `trace` fills
-    `last_trace`. A batch of blocks that runs more than `max_steps` instructions is taken for an endless loop.
+    `sanitize=True` looks for races, uninitialised values and divergent barriers, and `"strict"` also for the fences
+    that compilers leave out. `sums="fast"` adds the tensor cores' products in f64, which is quicker than the default
+    and more accurate than any GPU. `profile` fills `last_profile`, and `trace` fills `last_trace`. A batch of blocks
+    that runs more than `max_steps` instructions is taken for an endless loop.
     """
 
     def __init__(

@@ -24,7 +24,7 @@ class _Resource:
         return self._handle
 
     def close(self) -> None:
-        """Work that has been given still finishes."""
+        """Release the stream, event or graph. Work that has been enqueued still finishes."""
         self._handle = None
 
     def __reduce__(self) -> Any:
@@ -32,10 +32,14 @@ class _Resource:
 
 
 class Stream(_Resource):
-    """Work on one stream runs in order. Within `with stream:` it is this thread's current stream."""
+    """A queue of work that runs in order, from `device.stream()`.
+
+    Within `with stream:` it is this thread's current one.
+    """
 
     @property
     def handle(self) -> int:
+        """The driver's `CUstream`, as an integer."""
         return int(self._open.value)
 
     def __cuda_stream__(self) -> tuple[int, int]:
@@ -52,13 +56,15 @@ class Stream(_Resource):
         thread.stream = thread.outer.pop()[0]
 
     def synchronize(self) -> None:
+        """Wait for the stream's work."""
         self.device._wait(self.device._waitable(self, "Waiting for a stream"))
 
     def done(self) -> bool:
+        """Return whether the stream's work has finished, without waiting."""
         return self.device._backend.finish_stream(self.device._waitable(self, "Asking about a stream"), wait=False)
 
     def wait(self, other: "Event | object") -> None:
-        """Make later work wait for an event, or for the work that another stream has now."""
+        """Make this stream's later work wait for an event, or for the work that is on another stream now."""
         backend = self.device._backend
         if isinstance(other, Stream) and other.device is not self.device:
             other = other.device.event().record(other)
@@ -71,13 +77,14 @@ class Stream(_Resource):
 
 
 class Event(_Resource):
-    """A point in a stream."""
+    """A marker in a stream, from `device.event()`, which the host and other streams can wait for."""
 
     def __init__(self, device: "Device", timing: bool) -> None:
         super().__init__(device, device._backend.create_event(timing=timing))
         self._timing, self._recorded, self._captured = timing, False, False
 
     def record(self, stream: object = None) -> Self:
+        """Place the event after the work that is on `stream` now, by default the current stream. Return the event."""
         number = self.device._stream_number(stream)
         self.device._backend.record(self._open, number)
         self._recorded, self._captured = True, self.device._backend.is_capturing(number)
@@ -89,13 +96,15 @@ class Event(_Resource):
         return self.device._backend.finish_event(self._open, wait=wait)
 
     def synchronize(self) -> None:
+        """Wait for the work that came before the event."""
         self._finish(True)
 
     def done(self) -> bool:
+        """Return whether the work that came before the event has finished, without waiting."""
         return self._finish(False)
 
     def milliseconds_since(self, start: "Event") -> float:
-        """It waits for both events."""
+        """Wait for both events, and return the milliseconds from `start` to this one. Both need `timing=True`."""
         for event in (start, self):
             if not (isinstance(event, Event) and event._timing and event._recorded and event.device is self.device):
                 raise InputError("Both events must come from this device's event(timing=True), and be recorded.")
@@ -104,7 +113,10 @@ class Event(_Resource):
 
 
 class Graph(_Resource):
-    """Work that was captured, with its arguments as they were then. It keeps its kernels and arrays alive."""
+    """Work that `device.capture()` recorded, with its arguments as they were then.
+
+    It keeps its kernels and arrays alive.
+    """
 
     def __init__(self, device: "Device") -> None:
         super().__init__(device, None)
@@ -112,6 +124,7 @@ class Graph(_Resource):
         self._complete = False
 
     def launch(self, stream: object = None) -> None:
+        """Enqueue the captured work on `stream`, by default the current one."""
         if not self._complete:
             raise InputError("This graph is not complete; launch it after its `with` block has ended without an error.")
         device = self.device
@@ -120,6 +133,7 @@ class Graph(_Resource):
         device._pool.busy.add(number)
 
     def close(self) -> None:
+        """Release the graph, with the kernels and arrays that it keeps alive."""
         self._handle = self._kept = None
 
 

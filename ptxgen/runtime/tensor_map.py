@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 _ELEMENTS = {as_dtype(name): name for name in NAMES if name in TYPES}
 
 _BLACKWELL, _SMALL_BYTES, _LARGE_BIT = (100, 110, 120), 128 << 10, 85
-"""On these families the driver can set this bit for a smaller tensor that is not dense, and copies then fault now and
-then. NVIDIA's release notes for driver 595.71.05 say to clear it, and name no release that does not need that."""
+"""On these families the driver can set this bit in the map of a small, strided tensor, and copies then fault now and
+then. NVIDIA's release notes for driver 595.71.05 say to clear it, and name no release that does not need that.
+"""
 
 
 class EncodedMap:
@@ -59,7 +60,7 @@ class BorrowedMap(EncodedMap):
 
 
 class TorchMap(BorrowedMap):
-    """A map of a torch tensor. Its class tells the quick way to launch that the work goes on torch's stream."""
+    """A map of a torch tensor. Its class tells the fast launch path that the work goes on torch's stream."""
 
     __slots__ = ()
 
@@ -80,7 +81,10 @@ def encode(
     padded: bool = False,
     read_as: tuple[str, tuple[int, ...]] | None = None,
 ) -> EncodedMap:
-    """A map whose element is the array's dtype. `read_as` gives the bytes of a contiguous array a dtype and a shape."""
+    """Return a map whose element is the array's dtype.
+
+    `read_as` gives a contiguous array's bytes a dtype and a shape.
+    """
     loan, view = _look(device, array)
     if read_as:
         view = _read_as(view, view._replace(dtype=as_dtype(read_as[0]), shape=read_as[1], strides=None))
@@ -160,7 +164,7 @@ def _map_of(loan: Loan, array: Any, view: View, description: MapDescription) -> 
 
 
 def _encoded(loan: Loan, array: object, view: View, description: MapDescription) -> bytes:
-    """The bytes of the array's last axis are counted in the description's elements."""
+    """Check the driver's rules and encode a map. The array's last axis is counted in the description's elements."""
     rank, alignment = len(description.box), description.alignment
     if description.element == PACKED_FP4:
         PACKED_FP4_NEEDS.require("A tensor map of e2m1x2", loan.device.target)

@@ -22,13 +22,13 @@ _Unit = TypeVar("_Unit")
 
 
 class Observer:
-    """Watches a launch."""
+    """The base class of the profiler and the tracer, which are told of each step and each access of a launch."""
 
     def access(self, batch: "Batch", place: Place) -> None:
-        """Memory is about to be touched."""
+        """Called before the current step touches memory at `place`."""
 
     def step(self, batch: "Batch") -> None:
-        """`batch.step` has run on `batch.active`."""
+        """Called after `batch.step` has run on the lanes `batch.active`."""
 
 
 def _axes(number: Any, dims: Sequence[int]) -> tuple[Any, ...]:
@@ -37,7 +37,10 @@ def _axes(number: Any, dims: Sequence[int]) -> tuple[Any, ...]:
 
 @frozen(slots=False)
 class Launch:
-    """Blocks are numbered cluster by cluster, and lanes block by block."""
+    """The shape, parameters and settings of one launch.
+
+    Blocks are numbered cluster by cluster, and lanes block by block.
+    """
 
     grid: Dim3
     block: Dim3
@@ -48,7 +51,7 @@ class Launch:
     heap: Heap
     observers: Sequence[Observer]
     output: Callable[[str], object]
-    """Takes what `printf` writes."""
+    """The function that receives the text which `printf` writes."""
     target: Target
     """The chip that is simulated, which may be newer than the PTX's `.target`."""
     exact_sums: bool
@@ -71,7 +74,7 @@ class Launch:
         return self.image.shared_end(self.dynamic_shared)
 
     def coordinates(self, register: str, lane: Any) -> tuple[Any, ...]:
-        """The x, y and z of a special register, for a lane's number in the grid or an array of them."""
+        """Return the x, y and z of a special register, for a lane's number in the grid or an array of them."""
         block, thread = divmod(lane, self.lanes_per_block)
         if register == "%tid":
             return _axes(thread, self.block)
@@ -86,9 +89,10 @@ class Launch:
 
 
 class Batch:
-    """Whole clusters. Lane `i` is thread `i % lanes_per_block` of the batch's block `i // lanes_per_block`.
+    """The registers and state of some whole clusters that run together.
 
-    Register arrays are never changed in place, so they can be shared, and known by their identity.
+    A lane is one thread: lane `i` is thread `i % lanes_per_block` of the batch's block `i // lanes_per_block`. Register
+    arrays are never changed in place, so they can be shared, and recognised by their identity.
     """
 
     step: "Step"
@@ -106,7 +110,7 @@ class Batch:
         self.active: Mask | None = None
         """The lanes that run the current step; None means all."""
         self.writes: Mask | None = None
-        """The lanes whose registers it may change; None if no other lane is live."""
+        """The lanes whose registers the current step may change; None if no other lane is live."""
         self.registers: list[Array] = []
         self.order = Order()
         self.unstarted = unstarted or iter(())
@@ -115,24 +119,27 @@ class Batch:
         """Checks to run once every thread has ended."""
         self.steps = 0
         self.changes = 0
-        """Counts what could end another thread's wait."""
+        """Counts the events that could end another thread's wait."""
         self.polled = False
         self._units: dict[object, Any] = {}
         self._constants: dict[tuple[int, np.dtype[Any]], Array] = {}
         self._listed: tuple[Mask | None, Array] = None, self.lanes
 
     def close(self) -> None:
-        """Its parts refer back to it, so its arrays would otherwise wait for the garbage collector."""
+        """Free the batch's arrays now.
+
+        Its parts refer back to it, so they would otherwise wait for the garbage collector.
+        """
         self.__dict__.clear()
 
     def add_registers(self, dtypes: Sequence[np.dtype[Any]]) -> None:
-        """Those of `dtypes` that it does not have yet."""
+        """Add poisoned registers, so that the batch has one for each of `dtypes`."""
         new = dtypes[len(self.registers) :]
         poison = {dtype: filled(POISON, dtype, self.size) for dtype in set(new)}
         self.registers += [poison[dtype] for dtype in new]
 
     def unit(self, make: "Callable[[Batch], _Unit]") -> _Unit:
-        """The state that a family of instructions keeps for this batch, made on first use."""
+        """Return the state that a family of instructions keeps for this batch, which `make` creates on first use."""
         if make not in self._units:
             self._units[make] = make(self)
         return self._units[make]
@@ -154,11 +161,11 @@ class Batch:
         return self.constant(1, np.dtype(np.bool_)) if self.active is None else self.active
 
     def pick(self, values: Array) -> Array:
-        """The active lanes' values."""
+        """Return the values of the active lanes alone."""
         return values if self.active is None else values.take(self.active_lanes(), axis=0)
 
     def spread(self, values: Array) -> Array:
-        """The inverse of `pick`."""
+        """Return an array for all lanes, from the values of the active ones. It is the inverse of `pick`."""
         if self.active is None:
             return values
         full = np.zeros((self.size, *values.shape[1:]), values.dtype)

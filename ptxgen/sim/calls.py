@@ -90,7 +90,7 @@ def _in_memory(address: int, size: int) -> Port:
 
 
 class Link(NamedTuple):
-    """The way from a call to one function and back. A function that the driver supplies has no `start`."""
+    """How arguments and results move between one call and one function. A function of the driver's has no `start`."""
 
     enter: Step
     start: int | None
@@ -110,7 +110,7 @@ class CallSite:
             raise UnsupportedError(f"The simulator cannot call {name}, {why}.")
 
     def split(self, batch: Batch, lanes: Mask) -> Iterator[tuple[Link, Mask]]:
-        """The lanes by the function that they call."""
+        """Group the lanes by the function that they call, and yield each function's link with its lanes."""
         callees = self._callee(batch)
         for address in np.unique(callees[lanes]).tolist():
             callers = lanes & (callees == address)

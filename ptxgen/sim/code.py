@@ -16,9 +16,9 @@ _FRAME_SHIFT, _DEPTH_SHIFT = 28, 48
 
 
 class Code:
-    """Whatever the simulator cannot run is refused here, before any of it does.
+    """A kernel, decoded into steps. Whatever the simulator cannot run is refused here, before anything runs.
 
-    A function is decoded anew for each depth of calls that it is reached at. Deeper steps have lower addresses.
+    A function is decoded anew for each call depth at which it is reached. Deeper steps have lower addresses.
     """
 
     def __init__(self, program: Program, entry: nodes.Function, statics: Statics, gpu: Target | None = None) -> None:
@@ -44,7 +44,7 @@ class Code:
         return address >> _FRAME_SHIFT << _FRAME_SHIFT
 
     def following(self, address: int) -> set[Step]:
-        """The steps that a lane can go on to from an address, without leaving its function."""
+        """Return the steps that a lane can reach from an address without leaving its function."""
         seen, pending = set(), [address + 1]
         while pending:
             if (address := pending.pop()) not in seen and (step := self.steps.get(address)):

@@ -1,4 +1,4 @@
-"""The constants of PTX text as bits."""
+"""Turning the constants in PTX text into bits."""
 
 import numpy as np
 

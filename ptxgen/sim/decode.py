@@ -75,7 +75,11 @@ class Decoder:
         return _Line(instruction, scope, variant, flow, reads, registers(*(operands[n] for n in variant.results)))
 
     def _usages(self) -> Iterator[Usage]:
-        """Lanes part and meet at labels, and around any step that does more than go on to the next."""
+        """Yield the registers that each instruction uses.
+
+        A new stretch starts wherever lanes may diverge or meet: at labels, and around any step that does more than go
+        on to the next.
+        """
         stretch, labelled = 0, set(self._labels.values())
         for position, line in enumerate(self._lines):
             stretch += position in labelled or line.flow != "next"
@@ -93,7 +97,7 @@ class Decoder:
         return image.address(variable)
 
     def frame(self) -> Frame:
-        """Adds the steps to the code."""
+        """Decode the function, add its steps to the code, and return its frame."""
         for address, line in enumerate(self._lines, self._start):
             try:
                 self._code.steps[address] = self._step(line, address)

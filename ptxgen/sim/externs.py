@@ -12,7 +12,7 @@ from ptxgen.sim.spaces import ALLOCATION_BITS
 from ptxgen.sim.storage import Array
 
 _MALLOC_LIMIT = 8 << 20
-"""The whole of a GPU's heap, unless its host has raised that."""
+"""The largest `malloc`: the size of a GPU's whole heap, unless its host has raised that."""
 _BLOCK = "a block from malloc"
 
 
@@ -87,4 +87,4 @@ EXTERNS: dict[str, tuple[int, Callable[..., Array]]] = {
     "malloc": (1, _malloc),
     "free": (1, _free),
 }
-"""With the number of their arguments."""
+"""Each function's number of arguments and its implementation, by name."""

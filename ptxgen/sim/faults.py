@@ -6,7 +6,10 @@ from ptxgen.ir.nodes import Instruction
 
 
 class LaneFault(Exception):
-    """One thread did something illegal. The scheduler adds which thread it is, and where: by default at this step."""
+    """One thread did something illegal.
+
+    The scheduler adds the thread's name and the line, by default the current step's.
+    """
 
     def __init__(self, lane: SupportsInt, what: str, instruction: Instruction | None = None) -> None:
         super().__init__(what)

@@ -20,7 +20,7 @@ _LIMITS = {"const": 64 << 10, "local": 512 << 10, "param": 512 << 10, "global": 
 
 
 class Statics:
-    """What the kernels of a module share. Its global variables live as long as it does."""
+    """The variables that the kernels of one module share. Its global variables live as long as this does."""
 
     def __init__(self, heap: Heap) -> None:
         self.heap = heap
@@ -31,7 +31,7 @@ class Statics:
 
 
 class Image:
-    """It holds what one kernel can reach."""
+    """The addresses and initial contents of the variables that one kernel can reach."""
 
     def __init__(self, program: Program, entry: nodes.Function, statics: Statics) -> None:
         self.constants = statics.constants
@@ -57,7 +57,7 @@ class Image:
         return self._addresses[id(declaration)]
 
     def local(self, variable: nodes.Variable, key: Hashable) -> int:
-        """The address of a local variable. Each key has one of its own."""
+        """Return the address of a local variable. Each `key` gets an address of its own."""
         window = self._windows.setdefault(key, (RANGES["local"].start >> VARIABLE_BITS) + len(self._windows))
         self.locals[window] = f"the variable {variable.name}", self._checked(variable, variable.nbytes)
         return window << VARIABLE_BITS
@@ -104,7 +104,7 @@ class Image:
         return f"the variable {variable.name}, whose {variable.nbytes} bytes start at {start:#x}"
 
     def _place(self, item: nodes.Function | nodes.Variable, scope: Scope) -> Callable[[], None] | None:
-        """Gives an item its address. What it returns writes the first contents."""
+        """Give an item its address, and return a function that writes its initial contents, if it needs one."""
         if isinstance(item, nodes.Function):
             free = GENERIC + RANGES["function"].start + 16 * len(self._addresses)
             self.functions[self._addresses.setdefault(id(item), free)] = item

@@ -109,7 +109,7 @@ def _run(code: Code, launch: Launch, max_steps: int, sanitizer: Sanitizer | None
 
 
 def _run_while_any_can(schedulers: list[Scheduler]) -> list[Scheduler]:
-    """Gives those that are stuck."""
+    """Run the batches in turn until none can go on, and return those that are stuck."""
     changes = None
     while schedulers and changes != (changes := [scheduler.batch.changes for scheduler in schedulers]):
         running, schedulers = schedulers, []

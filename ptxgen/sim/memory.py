@@ -1,4 +1,4 @@
-"""A batch's way to memory. Every access is checked for its space, its bounds and its alignment."""
+"""How a batch reads and writes memory. Every access is checked for its state space, its bounds and its alignment."""
 
 import enum
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ _GENERIC_STARTS = np.array([GENERIC + span.start for span in RANGES.values()] + 
 
 
 class Kind(enum.IntEnum):
-    """Atomic, volatile and ordered accesses are strong: they do not race with each other."""
+    """The kind of an access. Atomic, volatile and ordered accesses are strong: they do not race with each other."""
 
     WEAK = 0
     STRONG = 1
@@ -45,7 +45,7 @@ class Place(NamedTuple):
     which: Which
     lanes: Array
     units: Array
-    """Where each lies, in units of `size`."""
+    """Each row's offset in the region, in units of `size`."""
     addresses: Array
     size: int
 
@@ -53,7 +53,7 @@ class Place(NamedTuple):
         return Place(self.region, _ALL, self.lanes[rows], self.units[rows], self.addresses[rows], self.size)
 
     def get(self, data: Array) -> Array:
-        """Its rows of an array that is laid out as the region is."""
+        """Return this place's rows of an array that has the same layout as the region."""
         return bytes_of(units_of(data, self.size).take(self.units))
 
     def put(self, data: Array, rows: Array | int) -> None:
@@ -62,7 +62,7 @@ class Place(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """Bytes on their way to shared memory."""
+    """The bytes of an asynchronous copy to shared memory that has not landed yet."""
 
     place: Place
     rows: Array
@@ -76,11 +76,11 @@ class Transfer(NamedTuple):
 
 
 class Memory:
-    """An access gives a lane and an address for each row of bytes; a lane may have many rows."""
+    """A batch's memory. An access gives a lane and an address for each row of bytes; a lane may have many rows."""
 
     tracked = False
     is_rehearsal = False
-    """While the sanitiser runs an instruction a second time, that must start nothing."""
+    """Whether the sanitiser is running an instruction a second time, which must not start any copy."""
 
     def __init__(self, batch: "Batch") -> None:
         self._batch, launch = batch, batch.launch
@@ -91,7 +91,10 @@ class Memory:
     def load(
         self, space: str, lanes: Array, addresses: Array, size: int, kind: Kind = Kind.WEAK, *, vital: bool = False
     ) -> Array:
-        """A row of bytes for each address. `vital` ones steer the instruction, so they must be defined."""
+        """Return a row of `size` bytes for each address.
+
+        With `vital` they steer the instruction, so they must be defined.
+        """
         places = self.locate(space, lanes, addresses, size)
         if len(places) == 1:
             return self._read(places[0], kind, vital)
@@ -116,7 +119,7 @@ class Memory:
     def update(
         self, space: str, lanes: Array, addresses: Array, size: int, kind: Kind, apply: Callable[[Place], None]
     ) -> None:
-        """An atomic."""
+        """Run an atomic read-modify-write, whose operation is `apply`."""
         for place in self._writable(space, lanes, addresses, size):
             apply(place)
 
@@ -127,20 +130,23 @@ class Memory:
         return Transfer(place, rows)
 
     def land(self, transfer: Transfer, channel: int = 0) -> None:
-        """`channel` is that of the mbarrier which tells of it, or 0 if the thread that sent it has waited."""
+        """Complete a copy.
+
+        `channel` is that of the mbarrier which signals it, or 0 if its own thread has waited for it.
+        """
         self._batch.changes += 1
         transfer.place.put(self.shared.data, transfer.rows)
 
     def hold(self, lanes: Array, addresses: Array, size: int) -> tuple[Array, Place]:
-        """Read shared memory in the background: it must not change until `let_go`."""
+        """Read shared memory for an asynchronous operation. Those bytes must not change until `let_go`."""
         place = self.locate_shared("shared", lanes, addresses, size)
         return self._read(place, Kind.WEAK, False), place
 
     def let_go(self, place: Place) -> None:
-        """The end of `hold`."""
+        """End the asynchronous read that `hold` began."""
 
     def garbage(self, lanes: Mask, why: str) -> int:
-        """The byte that fills a result which is undefined in some lanes."""
+        """Return the byte with which to fill a result that is undefined in some lanes."""
         return POISON
 
     def _read(self, place: Place, kind: Kind, vital: bool) -> Array:
@@ -219,7 +225,7 @@ class Memory:
         return region if region and (region.space == space or (space, region.space) == ("param", "local")) else None
 
     def _stray(self, space: str, address: int, size: int) -> str:
-        """What is wrong with an address that has no region in its space."""
+        """Return what is wrong with an address that lies in no region of its state space."""
         if address - GENERIC in range(GENERIC):
             return f"which is the generic address of {space_at(address)} memory; the state space is wrong"
         own = "global" if address >= GENERIC else space_at(GENERIC + address)

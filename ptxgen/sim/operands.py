@@ -20,7 +20,10 @@ from ptxgen.sim.storage import Array, numpy_type, unsigned
 
 
 class Operands:
-    """For the instructions of one scope. `address_of` gives where a variable or a function lies."""
+    """Makes readers and writers for the operands in one scope.
+
+    `address_of` gives a variable's or a function's address.
+    """
 
     def __init__(self, registers: Registers, address_of: Callable[[Symbol], int], scope: Scope) -> None:
         self.registers, self.address_of, self._scope = registers, address_of, scope

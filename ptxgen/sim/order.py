@@ -1,4 +1,4 @@
-"""What instructions tell of the order between threads. Without the sanitiser, nothing listens."""
+"""The interface through which instructions report how they order threads. Without the sanitiser it does nothing."""
 
 from ptxgen.sim.storage import Array
 
@@ -6,36 +6,46 @@ CHANNELS = 30
 
 
 def channel_of(key: int) -> int:
-    """A copy that signals an mbarrier is ordered by that, and not by the thread that sent it."""
+    """Return the channel of an mbarrier.
+
+    A copy that signals the mbarrier is ordered by it, not by the issuing thread.
+    """
     return 1 + key % CHANNELS
 
 
 class Order:
-    """A table holds, under each key, what the threads that have released to it had done and seen."""
+    """Receives each synchronisation.
+
+    A table holds, under each key, what the threads that released to it had done and seen.
+    """
 
     def converge(self) -> None:
-        """The active lanes of each warp have waited for each other."""
+        """Note that the active lanes of each warp have waited for each other."""
 
     def release(self, table: str, keys: Array, lanes: Array) -> None:
-        """The lanes pass on all that they have done."""
+        """Add all that the lanes have done and seen to a table, under their keys."""
 
     def commit(self, table: str, keys: Array, lanes: Array) -> None:
         """As `release`, and whoever acquires the keys also knows that the lanes' `tcgen05` operations have finished."""
 
     def acquire(self, table: str, keys: Array, lanes: Array) -> None:
-        """The lanes learn what a table holds."""
+        """Order the lanes after all that a table holds under their keys."""
 
     def forward(self, source: str, table: str, keys: Array) -> None:
-        """One table learns what another holds."""
+        """Add what the table `source` holds under the keys to `table`."""
 
     def signal(self, table: str, key: int) -> None:
-        """A key learns of the copies that have landed by its channel."""
+        """Add to a key of a table the copies that have landed through its channel."""
 
     def fence(self, lanes: Array, beyond_cluster: bool) -> None:
-        """Whoever reads a strong write that follows may rely on all that the lanes have done."""
+        """Note a fence: a thread that reads a later strong write of these lanes is ordered after all that they have
+        done.
+        """
 
     def poll(self, lanes: Array) -> None:
-        """The lanes have made a strong read."""
+        """Note that the lanes have made a strong read, which orders them after the fences before the write that they
+        saw.
+        """
 
     def join(self, table: str, keys: Array, lanes: Array) -> None:
         self.release(table, keys, lanes)

@@ -15,7 +15,7 @@ _BANKS = 32
 _BANK_BYTES = 4
 _SECTOR_BYTES = 32
 _OWN_PATH = ("cp.async.bulk", "cp.reduce", "cp.async.mbarrier", "mbarrier", "wgmma", "wmma", "st.bulk", "cluster")
-"""These do not reach shared memory a lane at a time."""
+"""The instructions that do not reach shared memory lane by lane, and so have no bank conflicts."""
 
 
 @define
@@ -65,7 +65,7 @@ class Profiler(Observer):
 
 
 def _distinct(groups: Array, values: Array) -> tuple[Array, Array]:
-    """The distinct (group, value) pairs."""
+    """Return the distinct (group, value) pairs, as two arrays."""
     order = np.lexsort((values, groups))
     groups, values = groups[order], values[order]
     fresh = np.ones(len(order), np.bool_)

@@ -1,4 +1,4 @@
-"""Giving a function's registers their places in a batch."""
+"""Assigning a function's registers to the batch's arrays."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -12,7 +12,10 @@ from ptxgen.sim.storage import numpy_type
 
 
 class Usage(NamedTuple):
-    """The registers of one instruction. A lane that starts a `stretch` runs all of it with the same other lanes."""
+    """The registers that one instruction uses.
+
+    A `stretch` is a run of instructions in which lanes neither part nor meet.
+    """
 
     stretch: int
     reads: list[Symbol]
@@ -21,9 +24,9 @@ class Usage(NamedTuple):
 
 
 class Registers:
-    """Most registers are temporaries, born and last read in one stretch.
+    """Assigns each register an array of the batch. Most are temporaries, written and last read within one stretch.
 
-    Those are written without a mask and share their places, so that few arrays are alive and they stay in the cache.
+    Those are written without a mask and share arrays, so that few arrays are alive and they stay in the CPU's cache.
     """
 
     def __init__(self, dtypes: list[np.dtype[Any]], usages: list[Usage], lasting: Iterable[Symbol]) -> None:

@@ -17,7 +17,7 @@ from ptxgen.sim.storage import Array, Mask
 from ptxgen.sim.waiting import Groups, Waiting, join
 
 _FAIR_SHARE, _POLLING_SHARE = 1024, 16
-"""After this many backward branches a group sleeps, even if it has changed memory."""
+"""The number of backward branches after which a group yields to others, even if it has changed memory."""
 
 
 class Scheduler:
@@ -31,7 +31,10 @@ class Scheduler:
         self._before: tuple[int, Groups, list[Array]] | None = None
 
     def run(self) -> bool:
-        """To the end, or until every thread waits for what only another batch could do: then it returns False."""
+        """Run the batch.
+
+        Return True at its end, or False once every thread waits for what only another batch could do.
+        """
         self._before = None
         try:
             while self._runnable or self._release() or self._wake():
@@ -49,7 +52,7 @@ class Scheduler:
         return KernelFault(f"{self.batch.describe(fault.lane).capitalize()} {fault}", where)
 
     def endless(self) -> KernelFault:
-        """For when `run` has returned False, and no other batch can help."""
+        """Return the fault for a batch that is stuck, once `run` has returned False and no other batch can help."""
         address, lanes = min(self._sleeping.items(), key=lambda group: group[0])
         others = {self._code.steps[at].instruction.line for at in (*self._sleeping, *self._waiting.parked)}
         what = (
@@ -171,7 +174,7 @@ class Scheduler:
             observer.step(batch)
 
     def _release(self) -> bool:
-        """Let go the parked lanes whose partners have all arrived, or exited."""
+        """Resume the parked lanes whose partners have all arrived or exited, and return whether there were any."""
         for step, groups, lanes in self._waiting.take_ready():
             if self._sanitizer:
                 self._sanitizer.divergence.meets(groups)
@@ -181,7 +184,7 @@ class Scheduler:
         return bool(self._runnable)
 
     def _wake(self) -> bool:
-        """Unless a whole turn of the sleepers has changed nothing."""
+        """Wake the sleeping lanes and return True, unless none sleeps or their last whole turn changed nothing."""
         batch, before = self.batch, self._before
         groups = self._sleeping | {-address: lanes for address, lanes in self._waiting.parked.items()}
         self._before = batch.changes, groups, list(batch.registers)

@@ -24,7 +24,7 @@ ALLOCATION_BITS = 40
 """Each constant or local variable, and each global allocation, lies alone in a window of this many bits."""
 
 GENERIC = 1 << ALLOCATION_BITS
-"""Added to an address of another space than global, it gives the generic one."""
+"""The offset that turns an address in any state space but global into a generic one."""
 RANGES = {
     "shared": range(1 << 28),
     "param": range(1 << 28, 1 << 29),
@@ -91,7 +91,10 @@ class Heap:
         return window << ALLOCATION_BITS
 
     def adopt(self, host: int, size: int, *, writable: bool = True, window: int | None = None) -> int:
-        """Give host memory an address. Its array runs on to a whole line, as all do, but that part is never touched."""
+        """Give host memory a device address.
+
+        Like every region its array is padded to a whole line, which is never touched.
+        """
         window, stride = window or next(self._windows), math.ceil(size / 128) * 128
         data = numpy_at(host, np.uint8, (stride,))
         data.flags.writeable = writable

@@ -63,7 +63,7 @@ def _component(register: str, axis: int) -> _Value:
 
 @cache
 def special(name: str, dtype: np.dtype[Any]) -> Callable[[Batch], Array]:
-    """Clocks count instructions. Counters and the driver's registers are 0."""
+    """Return the reader of a special register. Clocks count instructions; counters and the driver's registers are 0."""
     register, _, component = name.partition(".")
     if name in _CLOCKS:
         return lambda batch: np.full(batch.size, batch.steps).astype(dtype)

@@ -14,11 +14,11 @@ from ptxgen.sim.storage import Mask
 Reader = Callable[[Batch], Any]
 Writer = Callable[[Batch, Any], None]
 Compute = Callable[..., Any]
-"""Takes the batch and an array for each source, typed as the table says; a vector is a list of arrays."""
+"""An instruction's semantics. It takes the batch and an array for each source; a vector source is a list of arrays."""
 
 Flow = Literal["next", "branch", "call", "return", "exit", "warp", "warpgroup", "barrier", "cluster"]
 WAITING: tuple[Flow, ...] = ("warp", "warpgroup", "barrier", "cluster")
-"""With these, lanes wait for each other before the step runs."""
+"""The kinds of step before which lanes wait for each other."""
 
 
 @define(eq=False)

@@ -40,7 +40,7 @@ def encode(
     swizzle_mode: int,
     fill_mode: int,
 ) -> bytes:
-    """A tiled map, from the arguments of the driver's call."""
+    """Return the bytes of a tiled tensor map, from the arguments of the driver's call."""
     tensor, rank = np.zeros((), TENSOR_MAP), len(dims)
     tensor["global_address"], tensor["rank"], tensor["elemtype"] = (
         address,
@@ -59,12 +59,12 @@ def element_bits(tensor: Any) -> int:
 
 
 def swizzle_span(tensor: Any) -> int | None:
-    """The bytes of a row, if rows are swizzled."""
+    """Return the bytes of a swizzled row, or None if the map has no swizzle."""
     return _SPANS[tensor["swizzle_mode"]] if tensor["swizzle_mode"] else None
 
 
 def swizzle(addresses: Array, span: Any, base: Any = 0, chunk: int = 16) -> Array:
-    """The chunks of each line of 128 bytes change places by that line's address, each within its `span` bytes."""
+    """Return swizzled addresses: within each `span` bytes, chunks change places according to their 128-byte line."""
     return addresses ^ ((addresses >> 7) - base) % (span // chunk) * chunk
 
 
@@ -75,7 +75,7 @@ def swizzled(tensor: Any, addresses: Array) -> Array:
 
 
 def problem(tensor: Any, rank: int) -> str | None:
-    """Why a copy cannot use a map."""
+    """Return why a copy cannot use a tensor map, or None if it can."""
     if tensor["rank"] + 1 != rank:
         return f"has {tensor['rank'] + 1} dimensions, not {rank}"
     if tensor["elemtype"] > 15 or tensor["swizzle_mode"] > 4 or tensor["swizzle_atomicity"] > 3:

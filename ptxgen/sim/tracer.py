@@ -24,7 +24,11 @@ def _names(registers: str | Sequence[str]) -> tuple[str, ...]:
 
 @frozen
 class Trace:
-    """Registers as the PTX names them, or variables by the `name=` of `k.var`, in one thread of one block."""
+    """What a `Simulator` should trace: each value that one `thread` of one `block` assigns to some registers.
+
+    `registers` are named as in the PTX, such as "%r1", or by the `name=` of a `k.var`. The values are collected in the
+    simulator's `last_trace`.
+    """
 
     registers: tuple[str, ...] = field(converter=_names)
     thread: Dims = 0
@@ -32,11 +36,13 @@ class Trace:
 
 
 class Assignment(NamedTuple):
+    """One value that the traced thread assigned to a register, with its PTX line and its Python `origin`."""
+
     line: int
     origin: Location | None
     register: str
     value: object
-    """As the instruction's type reads it; a packed one is a list."""
+    """The value as the instruction's type reads it. A packed value is a list."""
     bits: int
 
 

@@ -33,7 +33,9 @@ class Waiting:
         self._steps, self._batch = code.steps, batch
 
     def _missing(self, flow: Flow, lanes: Mask) -> Array:
-        """For each lane, non-zero if one that it must wait for is elsewhere; in a warp, the bits of those lanes."""
+        """Return, for each lane, non-zero if a lane that it must wait for is elsewhere; within a warp, those lanes'
+        bits.
+        """
         batch = self._batch
         absent = batch.live & ~lanes
         if flow == "warp":
@@ -46,11 +48,11 @@ class Waiting:
         return flow != "cluster" and not self._missing(flow, lanes)[lanes].any()
 
     def pass_at_once(self, step: Step) -> bool:
-        """Whether a whole group need not be parked."""
+        """Return whether a group that has all its lanes can run this step without being parked."""
         return step.flow != "cluster" and "threads" not in step.sources and "barrier" not in step.reads
 
     def take_ready(self) -> Iterator[tuple[Step, Groups, Mask]]:
-        """The lanes that may go on, by the step that they run together."""
+        """Yield the parked lanes that may go on, grouped by the step that they run together."""
         batch, steps = self._batch, self._steps
         at_barriers = [(steps[at], lanes) for at, lanes in self.parked.items() if steps[at].flow == "barrier"]
         passing = batch.unit(Barriers).complete(at_barriers) if at_barriers else batch.live

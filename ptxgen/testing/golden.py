@@ -1,4 +1,4 @@
-"""Where a test's golden files lie, and holding a program against one."""
+"""Where a test's golden files are kept, and comparing a program with one."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ _SEPARATOR = "@"
 
 
 def _file_safe(text: str) -> str:
-    """A text that has to be changed gains a digest, so that no two get one file."""
+    """Return `text` as part of a file name. If it has to be changed it gains a digest, so that names stay distinct."""
     safe = re.sub(r"[^\w.\[\]=,+-]", "_", text, flags=re.ASCII)[:_LONGEST]
     return safe if safe == text else f"{safe}~{hashlib.sha256(ascii(text).encode()).hexdigest()[:8]}"
 
@@ -30,7 +30,7 @@ def folder_of(module: Path) -> Path:
 
 
 def owner_name(test: pytest.Item) -> str:
-    """How the names of its files begin."""
+    """Return the text with which the names of a test's golden files begin."""
     classes = [node.name for node in test.listchain() if isinstance(node, pytest.Class)]
     return _file_safe(".".join([*classes, test.name]))
 
@@ -40,7 +40,7 @@ def owner_of(file: Path) -> str:
 
 
 class Golden:
-    """What the `ptx_golden` fixture gives."""
+    """The value of the `ptx_golden` fixture: call it with a program to compare that with the test's golden file."""
 
     def __init__(self, test: pytest.Item, *, update: bool) -> None:
         self._test, self._update = test, update
@@ -48,7 +48,10 @@ class Golden:
         self.written: list[Path] = []
 
     def __call__(self, program: Program | str, name: str | None = None) -> None:
-        """Fail unless `program` is its golden file, up to renaming. `name` tells the files of one test apart."""
+        """Fail the test unless `program` equals its golden file, apart from the names of registers and labels.
+
+        `name` tells apart several files of one test. With `--ptx-update`, the file is written instead.
+        """
         __tracebackhide__ = True
         try:
             problem = self._problem(program, name)

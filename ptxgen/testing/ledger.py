@@ -1,7 +1,7 @@
-"""Which golden files a run wrote, and which belong to no test.
+"""Tracking which golden files a run wrote, and which belong to no test.
 
-Each file has one owner, which its name tells. So every process of a parallel run can judge by itself, and a test that
-did not run keeps its files.
+A file's name says which test owns it. So each process of a parallel run can judge by itself, and a test that did not
+run keeps its files.
 """
 
 from collections import defaultdict
@@ -44,7 +44,7 @@ class Ledger:
         return report
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        """This comes before `-k`, `-m` and the like deselect any."""
+        """Note a collected test. pytest calls this before `-k`, `-m` and the like deselect any."""
         self._passed[item.path, owner_name(item)] = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -76,7 +76,7 @@ class BatchSanitizer:
             "cp.async.bulk.commit_group": lambda _: self._memory.outgoing.commit(),
             "cp.async.bulk.wait_group": self._wait_for_bulk_copies,
         }
-        """What the instructions mean that change no value, and that only the sanitiser can see the lack of."""
+        """The handlers of instructions that change no value, and whose absence only the sanitiser can see."""
 
     def run(self, step: Step) -> None:
         if step.flow in WAITING:
@@ -90,7 +90,7 @@ class BatchSanitizer:
             self._clocks.converge()
 
     def exits(self, lanes: Mask) -> None:
-        """Call it before the lanes end."""
+        """Check the lanes that are about to end."""
         self._peers.exits(lanes)
 
     def _fence_proxy(self, step: Step) -> None:

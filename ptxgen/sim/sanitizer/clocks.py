@@ -1,7 +1,7 @@
-"""Which earlier accesses each warp is known to come after: vector clocks, a warp to a row.
+"""Vector clocks, with a row for each warp: which earlier accesses the warp is known to come after.
 
-An access leaves a mark, which packs its channel, time, kind and thread. Every simplification here takes more to be
-ordered than is, so it can hide a race but never invent one.
+An access leaves a mark, which packs its channel, time, kind and thread. Every simplification here assumes more order
+than there is, so it can hide a race but never invent one.
 """
 
 import math
@@ -194,7 +194,7 @@ class Clocks(Order):
         return cluster, np.where((channel > 0) & (channel <= CHANNELS), self._beyond + channel, by_warp)
 
     def unordered(self, marks: Array, lanes: Array, *, in_shared: bool) -> Array:
-        """The positions of the marks that their lanes are not known to come after."""
+        """Return the positions of the marks that their lanes are not known to come after."""
         if in_shared:  # Most are older than the last barrier.
             if self._floors is None:
                 oldest = np.maximum(self._knows[:, : self._beyond].min(axis=1), 1).astype(np.int64)

@@ -11,13 +11,19 @@ from ptxgen.sim.storage import Array
 
 
 class Doubt(NamedTuple):
-    """An instruction read something undefined in some lanes. `explain` says what, for a position among those."""
+    """A record that an instruction read something undefined in some lanes.
+
+    `explain` describes it for one of those lanes.
+    """
 
     instruction: Instruction
     lanes: Array
     explain: Callable[[int], str]
 
     def fault(self, lane: int = -1, use: str = "") -> LaneFault:
-        """For that lane if it is one of them, since values move between lanes."""
+        """Return the fault for using the value.
+
+        It names `lane` if that made the read; values also move between lanes.
+        """
         position = int(np.argmax(self.lanes == lane))
         return LaneFault(self.lanes[position], self.explain(position) + use, self.instruction)

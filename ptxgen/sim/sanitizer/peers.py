@@ -25,7 +25,7 @@ class Peers:
         self._has_ended = np.zeros(len(batch.blocks), np.bool_)
 
     def visit(self, place: Place) -> None:
-        """Call it after an access to shared memory has left its marks."""
+        """Check an access to another block's shared memory, after that access has left its marks."""
         if self._blocks == 1:
             return
         hosts = place.units // (place.region.stride // place.size)
@@ -51,7 +51,10 @@ class Peers:
         return f"block {launch.coordinates('%ctaid', self._batch.first_lane + int(block) * launch.lanes_per_block)}"
 
     def exits(self, lanes: Mask) -> None:
-        """Call it before the lanes end. A block that ends with them must know of every visit to it."""
+        """Check the lanes that are about to end.
+
+        A block that ends with them must be ordered after every access to it.
+        """
         if self._blocks == 1:
             return
         batch, ending = self._batch, leaders(np.flatnonzero(lanes))

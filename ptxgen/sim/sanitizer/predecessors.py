@@ -85,7 +85,10 @@ class Predecessors:
                         yield found, self._doubt(place, found, footprint, marks[racing][first], verb, side)
 
     def _races(self, footprint: Footprint, marks: Array, lanes: Array, kind: Kind) -> Mask:
-        """A fence orders what came before it if `launch_dependents` follows, or a flag that has been read."""
+        """Return which marks race with the lanes.
+
+        A fence orders the earlier accesses if `launch_dependents` follows it, or a flag that has been read.
+        """
         clusters = (marks & THREAD) // (footprint.launch.cluster_size * footprint.launch.lanes_per_block)
         polled = self._clocks.have_polled(lanes)
         known = np.where(polled, footprint.timeline.released[clusters], footprint.published[clusters])

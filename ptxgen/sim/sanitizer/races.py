@@ -60,7 +60,7 @@ _CLASH = _race("writes", "also wrote", "other write")
 
 
 class Suspect(NamedTuple):
-    """Threads whose read a later write did not wait for, and the marks of those writes."""
+    """Threads whose read was not ordered before a later write, and the marks of those writes."""
 
     threads: Array
     writes: Array
@@ -68,11 +68,14 @@ class Suspect(NamedTuple):
 
 
 Suspects = dict[int, list[Suspect]]
-"""By the time of the read."""
+"""The suspects, by the time of their read."""
 
 
 class Races:
-    """Each cell remembers its last write, and three reads: the last, one by another warp and one by another lane."""
+    """The race detector.
+
+    Each cell remembers its last write and three reads: the last, one by another warp and one by another lane.
+    """
 
     def __init__(
         self, batch: Batch, clocks: Clocks, program: Program, suspects: Suspects, doubted: Suspects, *, strict: bool
@@ -86,7 +89,7 @@ class Races:
         return lanes + (self._batch.first_lane + (time << TIME_SHIFT | kind << KIND_SHIFT))
 
     def _rivals(self, place: Place, marks: Array, lanes: Array, kind: int) -> Array:
-        """The positions of the marks that an access races with."""
+        """Return the positions of the marks that an access races with."""
         found = self._clocks.unordered(marks, lanes, in_shared=place.region.space == "shared")
         return found[~IS_STRONG[kind_of(marks[found])]] if IS_STRONG[kind] else found
 
@@ -164,7 +167,7 @@ class Races:
                         shadow[name][cells[chosen]] = others[chosen]
 
     def write(self, shadow: Shadow, place: Place, kind: int, changes: Mask, *, is_async: bool) -> None:
-        """Before memory changes. Where a row `changes` nothing, the order of the accesses does not matter."""
+        """Check and mark a write, before memory changes. A row that `changes` nothing cannot race."""
         cells, lanes, each = shadow.cells(place)
         marks, changes = self._marks(lanes, kind), np.repeat(changes, each) if each > 1 else changes
         self.wrote_at[place.lanes] = self._clocks.timeline.next - 1
@@ -198,7 +201,10 @@ class Races:
 
     @staticmethod
     def _mark_repeats(shadow: Shadow, cells: Array, marks: Array, alike: Array, before: Array) -> None:
-        """Whoever writes a value that others also write may read it back. One of those stays as a witness."""
+        """Mark writes that repeat the stored value.
+
+        Each such writer may read the value back, and one is kept as a witness.
+        """
         table = shadow["write"]
         kept = table.take(cells)
         repeats = np.concatenate([np.flatnonzero(kept != marks), alike])
@@ -218,7 +224,9 @@ class Races:
             self._suspects.setdefault(time, []).append(suspect)
 
     def clash(self, shadow: Shadow, place: Place, lost: Array) -> LaneFault:
-        """Lanes of one instruction have written unlike values to one address; those of the `lost` rows are gone."""
+        """Return the fault for lanes of one instruction that wrote different values to one address; the `lost` rows are
+        gone.
+        """
         cells, _, each = shadow.cells(place)
         winners = shadow["write"][cells[lost * each]]
         return self._doubt(

@@ -32,7 +32,7 @@ _COARSE = frozenset("setp set testp min max div rem slct addc subc madc.lo madc.
 
 @lru_cache(maxsize=1 << 14)
 def _vital(variant: Variant, name: str) -> bool:
-    """Whether a source must be defined."""
+    """Return whether a source must be defined, because it steers the instruction."""
     slot = variant.sources.get(name)
     if name in _STEERING or isinstance(slot, operands.Memory | operands.Tensor):
         return True
@@ -45,7 +45,9 @@ def _vital(variant: Variant, name: str) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def _is_coarse(variant: Variant) -> bool:
-    """Two poisons would often give these the same result, so any doubt about a source is doubt about the result."""
+    """Return whether any undefined source makes the result undefined, since opposite bits would often give the same
+    one.
+    """
     words, types = variant.qualifiers, types_of(variant)
     if variant.name == "cvt":
         return is_integer(types[0]) and not is_integer(types[1])

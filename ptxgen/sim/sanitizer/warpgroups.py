@@ -89,7 +89,7 @@ class Warpgroups:
         self._busy = set().union(*(flight.accumulator for flight in kept), *(flight.a for flight in kept))
 
     def check(self, step: Step) -> None:
-        """Call it before a step runs."""
+        """Check a step that is about to run."""
         name = step.variant.name
         if not name.startswith("wgmma"):
             self._access(step, self._active())
