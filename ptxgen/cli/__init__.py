@@ -30,7 +30,7 @@ from ptxgen.cli.resolve import say
 from ptxgen.errors import KernelFault, PtxgenError
 
 INTERRUPTED, PIPE_CLOSED = 130, 141
-"""What a shell reports of a program that SIGINT or SIGPIPE has ended."""
+"""The exit codes that a shell reports for a program that SIGINT or SIGPIPE has ended."""
 
 
 class _Commands(TyperGroup):
@@ -57,7 +57,7 @@ app = typer.Typer(
 
 
 def _add(name: str, command: Callable[..., None], *examples: str) -> None:
-    """Each example is what follows the command's name."""
+    """Register a command. Each example is the text that follows the command's name."""
     epilog = _examples(*(f"{name} {example}".rstrip() for example in examples))
     app.command(name, epilog=epilog, short_help=(command.__doc__ or "").partition("\n")[0])(command)
 
@@ -115,7 +115,7 @@ def _options(
 
 
 def _end(code: int) -> NoReturn:
-    """Output that cannot be written is dropped, or Python would complain of it as it exits."""
+    """Exit with `code`. Output that cannot be written is dropped, or Python would complain of it as it exits."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

@@ -25,18 +25,18 @@ def bench(
         str | None, typer.Argument(metavar="KERNEL", help="A library kernel, or file.py:function.")
     ] = None,
     params: Params = None,
-    shape: Annotated[str | None, typer.Option(metavar="M,N,K", help="The size of a library kernel's work.")] = None,
+    shape: Annotated[str | None, typer.Option(metavar="M,N,K", help="The problem size, for a library kernel.")] = None,
     grid: Annotated[str | None, typer.Option(metavar="X,Y,Z", help="The grid of your own kernel.")] = None,
     arguments: Annotated[
         list[str] | None,
-        typer.Option("--arg", "-a", help="Each of its arguments: a number, or for an array SHAPE[:DTYPE] of zeros."),
+        typer.Option("--arg", "-a", help="The next argument: a number, or SHAPE[:DTYPE] for an array of zeros."),
     ] = None,
-    runs: Annotated[int, typer.Option(min=1, max=10_000, help="How many to time.")] = _RUNS,
+    runs: Annotated[int, typer.Option(min=1, max=10_000, help="How many launches to time.")] = _RUNS,
     everything: Annotated[
         bool, typer.Option("--all", help="Check and time every operation beside PyTorch's, and write a report.")
     ] = False,
     only: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="With --all: the cases whose names hold this.")
+        list[str] | None, typer.Option(metavar="TEXT", help="With --all: only the cases whose names contain this.")
     ] = None,
     small: Annotated[
         bool, typer.Option("--small", help="With --all: tiny shapes, which the simulator can check too.")
@@ -47,7 +47,7 @@ def bench(
     timeout: Annotated[
         int, typer.Option(min=1, max=86_400, help="With --all: the seconds after which one figure is given up.")
     ] = _SECONDS,
-    output: Annotated[Path, typer.Option("--output", "-o", help="With --all: the report.")] = _REPORT,
+    output: Annotated[Path, typer.Option("--output", "-o", help="With --all: where to write the report.")] = _REPORT,
     device: DeviceName = None,
     as_json: AsJson = False,
 ) -> None:

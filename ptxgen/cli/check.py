@@ -26,7 +26,7 @@ class _Result:
     findings: list[PtxgenError] = field(factory=list)
     advice: str = ""
     unchecked: list[PtxgenError] = field(factory=list)
-    """What the table cannot judge, and ptxas did not."""
+    """Instructions that the table cannot judge, and that ptxas did not check."""
     unknown: list[PtxgenError] = field(factory=list)
     """Spellings that ptxas takes and the table does not."""
     warnings: list[str] = field(factory=list)
@@ -35,7 +35,10 @@ class _Result:
 
 def check(
     subject: Annotated[
-        str, typer.Argument(metavar="KERNEL|FILE.ptx", help="A kernel, or anyone's PTX.", autocompletion=kernel_names)
+        str,
+        typer.Argument(
+            metavar="KERNEL|FILE.ptx", help="A kernel, or a PTX file from any compiler.", autocompletion=kernel_names
+        ),
     ],
     target: Annotated[
         str | None,

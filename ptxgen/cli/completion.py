@@ -1,4 +1,4 @@
-"""What the shell offers for an argument."""
+"""Shell completions for the commands' arguments."""
 
 from ptxgen.isa.gpus import GPUS
 from ptxgen.isa.targets import TARGETS

@@ -102,7 +102,7 @@ def _compare(path: Path, today: str) -> _Finding | None:
 
 
 def _unbound(manifest: Path) -> _Finding | None:
-    """PTX may match today's up to its names, and still not be the text that its manifest is bound to."""
+    """Return a finding if the PTX is not the very text that its manifest describes, even if only names differ."""
     try:
         read_manifest(manifest).program()
     except InputError as error:
@@ -111,7 +111,10 @@ def _unbound(manifest: Path) -> _Finding | None:
 
 
 def _changes(stored: dict[str, Any], today: dict[str, Any]) -> list[str]:
-    """The cubin and the digests are made from what is compared, and older manifests have no digests."""
+    """List the manifest's changed fields, except the cubin and the digests.
+
+    Those follow from what is compared, and older manifests have no digests.
+    """
     changes = []
     if isinstance(stored.get("params"), dict):  # Older manifests hold a bare -Infinity.
         stored = stored | {"params": params_as_json(stored["params"])}

@@ -32,12 +32,20 @@ def gen(
     ] = None,
     target: Annotated[
         list[str] | None,
-        typer.Option("--target", "-t", metavar="TARGET", help="Such as sm_120a or h100.", autocompletion=target_names),
+        typer.Option(
+            "--target",
+            "-t",
+            metavar="TARGET",
+            help="A target or a GPU, such as sm_120a or h100.",
+            autocompletion=target_names,
+        ),
     ] = None,
     params: Params = None,
     destination: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="FILE|DIR/", help="A file; for several kernels or targets, a folder."),
+        typer.Option(
+            "--output", "-o", metavar="FILE|DIR/", help="The file to write, or a folder for several kernels or targets."
+        ),
     ] = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Every library kernel, for each target (default: all).")

@@ -17,20 +17,24 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def generate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a hub name, of a Llama or a Qwen3.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="The model's folder, or its name on the Hugging Face Hub.")
+    ],
     prompt: Annotated[str, typer.Option(help="The user's message.")],
-    weights: Annotated[str | None, typer.Option(metavar="bf16|nvfp4", help="Default: as they are stored.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, max=2**31, help="The most to generate.")] = 256,
+    weights: Annotated[
+        str | None, typer.Option(metavar="bf16|nvfp4", help="The weights' format. Default: as they are stored.")
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, max=2**31, help="The most tokens to generate.")] = 256,
     device: DeviceName = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Go on from the text, with no chat template.")] = False,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     activations: Annotated[
-        str, typer.Option(metavar="auto|bf16", help="bf16 keeps the prompt's rows from being quantised.")
+        str, typer.Option(metavar="auto|bf16", help="With bf16, the prompt's activations are not quantised.")
     ] = "auto",
-    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int, typer.Option(help="Sample among this many; 0 for all.")] = 0,
-    top_p: Annotated[float, typer.Option(help="Sample among the fewest that have this probability.")] = 1.0,
-    seed: Annotated[int, typer.Option(help="Of the sampling.")] = 0,
+    temperature: Annotated[float, typer.Option(help="The sampling temperature; 0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int, typer.Option(help="Sample among this many likeliest tokens; 0 for all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Sample among the fewest tokens with this total probability.")] = 1.0,
+    seed: Annotated[int, typer.Option(help="The random seed for sampling.")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Answer a prompt with a language model that runs on the library's PTX alone."""
@@ -79,7 +83,10 @@ def generate(
 
 
 def _write(pieces: Iterator[str], *, quiet: bool) -> str:
-    """A model's control characters do not reach a terminal, and what stdout cannot encode is escaped."""
+    """Print the pieces and return the whole text.
+
+    Control characters are kept from a terminal, and what stdout cannot encode is escaped.
+    """
     if quiet:
         return "".join(pieces)
     text, encoding = "", sys.stdout.encoding or "utf-8"

@@ -24,7 +24,10 @@ _RUNNERS_UP = 4
 
 def inspect(
     subject: Annotated[
-        str, typer.Argument(metavar="KERNEL|FILE.ptx", help="A kernel, or anyone's PTX.", autocompletion=kernel_names)
+        str,
+        typer.Argument(
+            metavar="KERNEL|FILE.ptx", help="A kernel, or a PTX file from any compiler.", autocompletion=kernel_names
+        ),
     ],
     target: Annotated[
         str | None,
@@ -37,8 +40,12 @@ def inspect(
     ] = None,
     params: Params = None,
     gpu: Annotated[str | None, typer.Option(help=f"{', '.join(CHIPS)}. A library kernel is modelled.")] = None,
-    shape: Annotated[str | None, typer.Option(metavar="M,N,K", help="The size of its work, for the model.")] = None,
-    threads: Annotated[int | None, typer.Option(min=1, max=1024, help="Of a block, if the PTX does not say.")] = None,
+    shape: Annotated[
+        str | None, typer.Option(metavar="M,N,K", help="The problem size at which to model the time.")
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Threads per block, if the PTX does not declare them.")
+    ] = None,
     shared: Annotated[int | None, typer.Option(min=0, help="Dynamic shared bytes, which PTX does not give.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -81,7 +88,7 @@ def _counts(census: Census) -> Report:
 
 
 def _modelled(name: str, program: Program, chip: Chip, params: Params, shape: str | None) -> tuple[Program, Report]:
-    """The build that would run at that shape, and its bounds."""
+    """Return the build that would run at that shape, and its modelled bounds."""
     from ptxgen.kernels.gemm.choice import candidates
     from ptxgen.kernels.gemm.kernel import Gemm
     from ptxgen.kernels.gemm.model import estimate

@@ -21,7 +21,7 @@ def isa(
     ],
     as_json: AsJson = False,
 ) -> None:
-    """Say where an instruction exists."""
+    """Show which targets and PTX version have an instruction."""
     parts = [part.strip().removesuffix(";") for part in parts]
     spelling = ".".join(parts)
     if spelling in SPECIAL_REGISTERS:

@@ -26,11 +26,16 @@ def layout(
     operand: Annotated[str | None, typer.Argument(help=f"Of an MMA: {', '.join(_OPERANDS)}. Default: a.")] = None,
     shape: Annotated[str | None, typer.Option(metavar="M,N,K", help="Repeat the MMA over a tile.")] = None,
     warps: Annotated[str | None, typer.Option(metavar="M,N", help="The warps that share that tile.")] = None,
-    element: Annotated[str | None, typer.Option("--element", "-e", help="Draw the banks of a tile of these.")] = None,
-    swizzle: Annotated[
-        str | None, typer.Option(metavar="B,M,S", help="Or none. Default: for RxC, the one that suits ldmatrix.")
+    element: Annotated[
+        str | None, typer.Option("--element", "-e", help="Draw the shared-memory banks of a tile of this type.")
     ] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE.svg", help="Write it as SVG.")] = None,
+    swizzle: Annotated[
+        str | None,
+        typer.Option(metavar="B,M,S", help="The swizzle, or none. Default: for a tile, the one that suits ldmatrix."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE.svg", help="Write the picture to this SVG file.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Draw which lane and register holds each element of an operand, or the banks of a shared tile."""

@@ -15,10 +15,11 @@ from ptxgen.shipping.reading import read_manifest
 
 def lift(
     subject: Annotated[
-        str, typer.Argument(metavar="FILE.ptx[:ENTRY]", help="Anyone's PTX; by default, all of its kernels.")
+        str, typer.Argument(metavar="FILE.ptx[:ENTRY]", help="PTX from any compiler; by default, all of its kernels.")
     ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE.py", help="Default: standard output.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE.py", help="The Python file to write. Default: standard output."),
     ] = None,
     shared: Annotated[
         int | None,

@@ -18,7 +18,10 @@ def library_orders(targets: Sequence[Target], *, cubin: bool = False, header: bo
 def make(
     orders: Sequence[Order], build_file: Path | None = None, *, left_out: list[str] | None = None
 ) -> dict[Path, bytes]:
-    """The files, by their paths in the folder. With `left_out`, a kernel that a target lacks is only noted there."""
+    """Return the generated files by their paths.
+
+    With `left_out`, a kernel that a target lacks is noted there, and is no error.
+    """
     finder, files = Finder(build_file.parent) if build_file else Finder(), dict[Path, bytes]()
     with progress_bar("Generating") as progress:
         for done, order in enumerate(orders):
@@ -42,6 +45,6 @@ def make(
 
 
 def strays(folder: Path, files: dict[Path, bytes], suffixes: Sequence[str]) -> list[Path]:
-    """What lies in the targets' folders, and is not among `files`."""
+    """Return the files in the targets' folders that are not among `files`."""
     stored = (path for path in folder.glob("sm_*/*") if path.suffix in suffixes)
     return sorted(path for path in stored if path.relative_to(folder) not in files)

@@ -16,7 +16,7 @@ from ptxgen.cli.resolve import AsJson, DeviceName, say
 def quantize(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A safetensors file, a folder or a hub name.")],
     scheme: Annotated[str, typer.Option("--scheme", "-s", help="nvfp4, mxfp4, mxfp8, fp8, fp8_token or fp8_block.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder for the checkpoint.")],
     skip: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Layers to keep as they are, such as '*.down_proj'.")
     ] = None,

@@ -1,4 +1,4 @@
-"""What commands draw: progress on long work, patches, and the simulator's profile and trace as tables."""
+"""How commands print patches, and the simulator's profile and trace."""
 
 import os
 import sys
@@ -49,7 +49,7 @@ def profile_rows(lines: "Mapping[int, LineCounts]") -> list[dict[str, object]]:
 
 
 def trace_rows(assignments: "Iterable[Assignment]") -> list[dict[str, object]]:
-    """Values are text, since JSON has no NaN."""
+    """Return a trace for JSON. Values are text, since JSON has no NaN."""
     return [a._asdict() | {"origin": a.origin and str(a.origin), "value": str(a.value)} for a in assignments]
 
 

@@ -1,4 +1,4 @@
-"""From the words of a command line to kernels and programs."""
+"""Finding the kernels and programs that a command line names."""
 
 import contextlib
 import re
@@ -61,7 +61,7 @@ def ptx_file(subject: str) -> tuple[Path, str | None] | None:
 
 
 def program_of(subject: str, gpu: Target | None, params: list[str] | None) -> Program:
-    """`subject` is a kernel or a PTX file."""
+    """Return the program that `subject` names: a kernel, which is built, or a PTX file."""
     path = Path(subject)
     is_file = path.suffix.lower() == ".ptx" or (path.suffix != ".py" and subject not in catalogue() and path.is_file())
     if not is_file:
@@ -72,19 +72,19 @@ def program_of(subject: str, gpu: Target | None, params: list[str] | None) -> Pr
 
 
 def asked_for(kernel: Kernel, manifest: Manifest, settings: list[str] | None) -> dict[str, ParamValue | None]:
-    """The parameters of a build, less the choices that the kernel made itself."""
+    """Return the parameters that the user asked for, without the choices that the kernel made itself."""
     return {**kernel.defaults, **{name: manifest.params[name] for name in parameters(settings)}}
 
 
 class Finder:
-    """Builds kernels by name. Files are named from `folder`, and each is run once."""
+    """Builds kernels by name. Paths are relative to `folder`, and each Python file is run only once."""
 
     def __init__(self, folder: Path = Path()) -> None:
         self._folder = folder
         self._modules: dict[Path, types.ModuleType] = {}
 
     def build(self, name: str, target: Target, params: Mapping[str, Any]) -> Program:
-        """`name` is a catalogue name, `file.py:function` or `file.ptx:entry`. A parameter may be given as text."""
+        """Build a catalogue name, `file.py:function` or `file.ptx:entry`. A parameter's value may be given as text."""
         if named := ptx_file(name):
             return with_manifest(Program.read(self._folder / named[0]), named[1], target, params)
         file, _, function = name.rpartition(":") if ".py:" in name else (name, "", "")
@@ -105,7 +105,7 @@ def build(name: str, target: Target, settings: list[str] | None) -> Program:
 
 
 def _run(path: Path, name: str) -> types.ModuleType:
-    """From its source: cached bytecode misses an edit that keeps the size and is made within a second."""
+    """Run a Python file from its source, since cached bytecode misses a quick edit that keeps the file's size."""
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(path)
     sys.path.insert(0, str(path.parent))  # As `python file.py` does.
@@ -127,7 +127,7 @@ def _kernel_in(module: types.ModuleType, path: Path, name: str) -> Kernel:
 
 @contextlib.contextmanager
 def _users_code() -> Iterator[None]:
-    """What it prints stays out of the PTX, and what it raises is reported at its line."""
+    """Run the user's code: its output goes to stderr, not into the PTX, and its errors are reported at their line."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield

@@ -21,13 +21,15 @@ if TYPE_CHECKING:
 
 
 def run(
-    case_file: Annotated[Path, typer.Argument(metavar="CASE.json", help="The PTX, the launch and its arguments.")],
+    case_file: Annotated[
+        Path, typer.Argument(metavar="CASE.json", help="A case file: PTX, a launch and its arguments.")
+    ],
     device: DeviceName = None,
     sanitize: Annotated[
         bool, typer.Option("--sanitize", help="Look for races, undefined values and divergent barriers.")
     ] = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Sanitise, and ask too for the fences that compilers leave out.")
+        bool, typer.Option("--strict", help="Sanitise, and also require the fences that compilers leave out.")
     ] = False,
     profile: Annotated[bool, typer.Option("--profile", help="Count runs, bank conflicts and sectors by line.")] = False,
     trace: Annotated[str | None, typer.Option(metavar="%r1,%f2", help="Print each value of these registers.")] = None,
@@ -40,7 +42,7 @@ def run(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save each buffer here, as argN.npy.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Launch a case, and compare its buffers with what it expects."""
+    """Run the launch that a case file describes, and compare its buffers with the expected results."""
     from ptxgen.runtime.case import Case, Label
     from ptxgen.runtime.simulator import Simulator
     from ptxgen.sim.tracer import Trace

@@ -1,4 +1,4 @@
-"""From `--shape` to a library kernel's work."""
+"""Making up a launch of a library kernel from `--shape`."""
 
 from typing import TYPE_CHECKING
 

@@ -32,7 +32,11 @@ def conversion_trials(target: Target) -> Trials:
 
 
 def _codes(name: str) -> NDArray[Any]:
-    """Every code. Of f32, every one that is a bf16 or near one, which takes in each narrow tie, and random ones."""
+    """Return every code of a format.
+
+    For f32, return random codes and all that are at or next to a bf16 value, which include every tie of the narrow
+    formats.
+    """
     random, dtype = np.random.default_rng(0), as_dtype(name)
     codes = np.arange(1 << min(16, ml_dtypes.finfo(dtype).bits))
     if name == "f32":

@@ -16,17 +16,17 @@ _INTEGERS = {"u8": (0, 256), "s8": (-128, 128), "u4": (0, 16), "s4": (-8, 8), "b
 
 
 def exact_values(random: np.random.Generator, name: str, *shape: int) -> Array:
-    """Values that every format holds, and whose sums are exact in any order."""
+    """Return random values that every format holds, and whose sums are exact in any order."""
     return random.integers(*_INTEGERS[name], shape) if name in _INTEGERS else random.integers(-4, 5, shape) / 2
 
 
 def exact_addends(random: np.random.Generator, name: str, *shape: int) -> Array:
-    """They keep each sum from zero, whose sign depends on the order."""
+    """Return accumulators that keep each sum away from zero, whose sign would depend on the order of summing."""
     return exact_values(random, name, *shape) + {"s32": 0, "f16": 1 / 8}.get(name, 1 / 32)
 
 
 def encoded(values: Array, name: str, *, in_bytes: bool = False) -> Array:
-    """The bytes of each row. With `in_bytes`, an e2m1 takes the middle of one."""
+    """Return the bytes of each row. With `in_bytes`, each e2m1 takes the middle bits of a byte."""
     if name == "b1":
         return np.packbits(values, axis=-1, bitorder="little")
     codes = np.ascontiguousarray(values.astype(as_dtype({"tf32": "f32", "u4": "s8", "s4": "s8"}.get(name, name)))).view(
@@ -38,14 +38,14 @@ def encoded(values: Array, name: str, *, in_bytes: bool = False) -> Array:
 
 
 def operand_registers(rows: Array, width: int = 4) -> Array:
-    """[register, lane] of A or B, from the bytes of 8 or 16 rows for each warp."""
+    """Return A or B as [register, lane], from the bytes of 8 or 16 rows for each warp."""
     words, halves = np.ascontiguousarray(rows).view(f"u{width}"), min(len(rows), 16) // 8
     lane, register = np.arange(32 * max(1, len(rows) // 16)), np.arange(words.shape[1] // 4 * halves)[:, None]
     return words[lane // 32 * 16 + lane % 32 // 4 + 8 * (register % halves), register // halves * 4 + lane % 4]
 
 
 def sum_registers(values: Array, name: str) -> Array:
-    """[register, lane] of C or D."""
+    """Return the accumulator C or D as [register, lane]."""
     halves = min(len(values), 16) // 8
     lane, i = np.arange(32 * max(1, len(values) // 16)), np.arange(values.shape[1] // 4 * halves)[:, None]
     row = lane // 32 * 16 + lane % 32 // 4 + 8 * (i // 2 % halves)
@@ -53,12 +53,12 @@ def sum_registers(values: Array, name: str) -> Array:
 
 
 def as_registers(elements: Array, name: str) -> Array:
-    """From [element, lane]."""
+    """Pack values that are given as [element, lane] into [register, lane]."""
     return encoded(elements.T, name).view("u8" if name == "f64" else "u4").T
 
 
 def sparsified(random: np.random.Generator, a: Array, name: str, selector: int) -> tuple[Array, Array, Array]:
-    """A with half of it zero, the half that is kept, and each lane's metadata."""
+    """Zero half of A at random. Return that matrix, the half that is kept, and each lane's metadata."""
     per_unit = 2 if name in ("e2m1x2", "u4", "s4") else 1
     pairs = [(0, 1), (2, 3)] if name == "tf32" else [(0, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 3)]
     groups = a.reshape(len(a), -1, 2 if name == "tf32" else 4, per_unit)
@@ -79,7 +79,7 @@ def sparsified(random: np.random.Generator, a: Array, name: str, selector: int) 
 
 
 def shared_image(rows: Array, swizzle: int, *, transposed: bool) -> tuple[Array, int]:
-    """A matrix's bytes as `wgmma` reads them from an aligned address, and its descriptor without that address."""
+    """Return a matrix's bytes as `wgmma` reads them from an aligned address, and its descriptor less that address."""
     lines = np.ascontiguousarray(rows.view("u2").T).view("u1") if transposed else rows
     span, (line, byte) = swizzle or 16, np.indices(lines.shape)
     along, across = 8 * span, len(lines) * span

@@ -27,7 +27,7 @@ def stored(scheme: Scheme, scales: Array) -> Array:
 
 
 def quantized(scheme: Scheme, x: Array) -> tuple[Array, Array]:
-    """The bytes and the stored scales, by the recipes "finite", "floor" and "tilekernels"."""
+    """Return the data bytes and the stored scales of `x`, for the recipes "finite", "floor" and "tilekernels"."""
     largest, top = maxima(scheme, x), np.float32(scheme.values.top)
     if scheme.two_level:
         outer = largest.max() / (448 * top)

@@ -1,4 +1,4 @@
-"""What this machine has."""
+"""Finding out which driver, GPUs and tools this machine has."""
 
 import platform
 from importlib import metadata
@@ -52,7 +52,10 @@ def _assembler(name: str) -> dict[str, Any]:
 
 
 def survey() -> dict[str, Any]:
-    """It holds no path or name of the user's, so that it can go into a bug report."""
+    """Describe the driver, GPUs and tools.
+
+    The result has no path or name of the user's, so it can go in a bug report.
+    """
     try:
         driver = load_driver()
         newest = max(version for version in VERSIONS if version.cuda <= driver.release)

@@ -65,7 +65,7 @@ def facts_of(variant: Variant) -> tuple[list[int], list[str]]:
 
 
 def _last(slot: Any) -> int:
-    """The highest selector, since the lowest is the one that compilers bear witness to."""
+    """Return the highest selector, since other compilers' PTX already confirms the lowest."""
     return int(slot.allowed[-1])
 
 
@@ -102,7 +102,7 @@ def _product(target: Target, variant: Variant, swizzle: int = 0, transposed: boo
 def _scales(
     random: np.random.Generator, variant: Variant, name: str, shape: tuple[int, ...], count: int, given: dict[str, Any]
 ) -> Array:
-    """Each element's scale. The register that holds them, and its selectors, go into `given`."""
+    """Return each element's scale, and add the register of scales and its selectors to `given`."""
     selectors, row = variant.sources[f"select_{name}"], np.arange(shape[0])
     assert isinstance(selectors, Values)
     (byte, thread), scales = map(_last, selectors.items), 2.0 ** random.integers(-1, 2, (32, 4))
@@ -132,7 +132,7 @@ def _quarters(target: Target, variant: Variant) -> Trial:
 
 
 def _trial(target: Target, variant: Variant, given: Mapping[str, Array | str], expected: Array, image: Array) -> Trial:
-    """Each register is loaded from 8 bytes of its own, and each of D is stored to as many."""
+    """Return the trial of one instruction. Each register is loaded from, or stored to, 8 bytes of its own."""
     threads, bits = expected.shape[1], 8 * expected.itemsize
     lines, operands, rows = [_COPY] * bool(len(image)), list[str](), list[Array]()
     for offset in range(0, len(image), 4 * threads):

@@ -18,7 +18,7 @@ from ptxgen.tiles.shared_layout import BANKS_BYTES, SharedLayout
 MAX_ELEMENTS = 1 << 16
 _COLOURS = "#ffd6d6", "#ffe8c2", "#fbf8b8", "#d2f5cd", "#c6f0f2", "#d3dfff", "#e8d6ff", "#e4e4e4"
 _LETTER, _LINE = 8, 20
-"""In pixels."""
+"""The width of a letter and the height of a line, in pixels."""
 
 
 class Cell(NamedTuple):
@@ -28,7 +28,7 @@ class Cell(NamedTuple):
 
 @frozen
 class Picture:
-    """Each cell stands for `run` neighbouring columns."""
+    """A grid of labelled, coloured cells. Each cell stands for `run` neighbouring columns."""
 
     title: str
     legend: str
@@ -36,7 +36,7 @@ class Picture:
     run: int
 
     def _grid(self) -> list[list[Cell]]:
-        """With the numbers of the rows and the columns, which have the colour -1."""
+        """Return the cells with the numbers of the rows and columns added, which have the colour -1."""
         starts = range(0, self.run * len(self.cells[0]), self.run)
         top = [Cell(f"{start}-{start + self.run - 1}" if self.run > 1 else str(start), -1) for start in starts]
         return [[Cell("", -1), *top], *([Cell(str(number), -1), *row] for number, row in enumerate(self.cells))]
@@ -92,7 +92,7 @@ def _run(keys: Table) -> int:
 
 
 def of_operand(tiled: TiledMma, operand: str) -> Picture:
-    """Where several threads hold an element, it shows the first."""
+    """Return a picture of the thread and register that hold each element. Of several threads, it shows the first."""
     atom, partition = tiled.atom, getattr(tiled, operand)
     per_register = atom.per_register(operand) if operand in atom.elements else 8 if operand == "metadata" else 4
     threads, values = (np.full(partition.shape, -1) for _ in range(2))

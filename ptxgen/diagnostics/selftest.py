@@ -1,4 +1,4 @@
-"""Holding a GPU against the simulator, and the simulator against the host."""
+"""The self-test: comparing a GPU with the simulator, and the simulator with references on the host."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
     name: str
     problem: str | None
     ptx: str | None
-    """Of a trial that failed."""
+    """The PTX of a trial that failed."""
 
 
 def _library_trial(kernel: Kernel, target: Target) -> Trial:
@@ -47,7 +47,7 @@ def all_trials(target: Target) -> Trials:
 
 
 def run_trials(trials: Trials, target: Target, gpu: Device | None) -> Iterator[Outcome]:
-    """It stops early if the GPU's context is lost."""
+    """Run each trial on the simulator and on the GPU, and yield its outcome. Stop if the GPU's context is lost."""
     sim = Simulator(target)
     for name, make in trials.items():
         trial, lost = make(), False

@@ -24,14 +24,14 @@ def on_device(device: Device, value: object) -> Any:
 
 @frozen(eq=False)
 class Trial:
-    """`plain` removes from a result what the host's reference leaves open, such as the bits of a NaN."""
+    """A launch and its expected results. `plain` removes what the reference leaves open, such as the bits of a NaN."""
 
     program: Program
     arguments: Sequence[object]
     expected: Results
     grid: Dims = 1
     tolerance: float = 0
-    """As a part of the largest expected magnitude."""
+    """The allowed error, as a fraction of the largest expected magnitude."""
     plain: Callable[[NDArray[Any]], NDArray[Any]] = field(default=lambda values: values)
 
     def run(self, device: Device) -> Results:
@@ -65,4 +65,4 @@ class LibraryTrial(Trial):
 
 
 Trials = dict[str, Callable[[], Trial]]
-"""By name. Each is made when its turn comes."""
+"""Functions that make trials, by the trials' names, so that each is built only when its turn comes."""

@@ -62,7 +62,7 @@ def _fuse(readers: tuple[Reader, ...], compute: Compute | None, write: Writer | 
 
 
 def merge(parts: Sequence[tuple[Step, Mask]]) -> Step:
-    """One step for lanes that meet through several instructions of one spelling."""
+    """Return one step that runs several instructions of one spelling, for lanes that meet through them."""
     first = parts[0][0]
     if len(parts) == 1:
         return first

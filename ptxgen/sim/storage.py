@@ -13,7 +13,7 @@ Array = NDArray[Any]
 Mask = NDArray[np.bool_]
 
 POISON = 0xFF
-"""Fills what nothing has written yet. It reads as NaN in every float format that has one."""
+"""The byte that fills memory and registers before they are written. It is NaN in every float format that has one."""
 
 _DTYPES: dict[types.Type, Any] = {
     types.pred: np.bool_,
@@ -28,36 +28,36 @@ _UNITS = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1
 
 
 def numpy_type(type_: types.Type) -> np.dtype[Any]:
-    """Packed and narrow types are plain bits."""
+    """Return the dtype that holds a PTX type. Packed and narrow types are held as plain bits."""
     return np.dtype(_DTYPES.get(type_) or f"{'i' if type_.kind == 'signed' else 'u'}{type_.bits // 8}")
 
 
 def numpy_at(
     address: int, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...] | None = None, owner: object = None
 ) -> Array:
-    """An array over memory that NumPy does not own. It keeps `owner` alive."""
+    """Return an array over memory that NumPy does not own. The array keeps `owner` alive."""
     typestr = f"|V{np.dtype(dtype).itemsize}"
     interface = {"data": (address or 1, False), "shape": shape, "strides": strides, "typestr": typestr, "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
 def unsigned(array: Array) -> Array:
-    """The same bits."""
+    """Return a view of the same bits as unsigned integers."""
     return array if array.dtype.kind == "b" else array.view(_UNITS[array.itemsize])
 
 
 def uniform(array: Array) -> Array:
-    """A constant's one value, which NumPy spreads for free, or else the array."""
+    """Return the single value of a constant array, which NumPy broadcasts for free, or else the array itself."""
     return array[:1] if array.strides == (0,) else array
 
 
 def units_of(data: Array, size: int) -> Array:
-    """Bytes as elements of `size` bytes, so that one index moves a whole access."""
+    """View bytes as elements of `size` bytes, so that one index moves a whole access."""
     return data.reshape(-1).view(_UNITS[size])
 
 
 def bytes_of(values: Array) -> Array:
-    """A row of bytes for each entry of the first axis."""
+    """Return an array's bytes, with a row for each entry of its first axis."""
     return np.ascontiguousarray(values).view(np.uint8).reshape(len(values), -1)
 
 
@@ -67,5 +67,5 @@ def filled(byte: int, dtype: np.dtype[Any], count: int) -> Array:
 
 
 def repeated(one: Array, count: int) -> Array:
-    """An array's first value `count` times, in no more memory. `np.broadcast_to` takes ten times as long."""
+    """Return a view that repeats an array's first value `count` times. `np.broadcast_to` takes ten times as long."""
     return np.ndarray((count,), one.dtype, one[:1].tobytes(), 0, (0,))

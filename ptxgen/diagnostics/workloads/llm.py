@@ -22,7 +22,7 @@ Values = NDArray[Any]
 
 EPS = 1e-6
 _TOLERANCE = 2.0**-7
-"""A step of bf16 at the largest result."""
+"""One unit in the last place of bf16, relative to the largest result."""
 
 
 def random_array(params: Params, seed: int, *shape: int) -> Values:
@@ -124,7 +124,10 @@ def _argmax(chip: Chip, params: Params, rows: int, vocabulary: int, *, split: bo
 
 
 def _sample(_: Chip, params: Params, rows: int, vocabulary: int) -> Job:
-    """The best of 20 has at least 5% of their weight, so top-p keeps it alone; every stage still runs."""
+    """Return a sampling job with one possible result, in which every stage still runs.
+
+    The best of 20 tokens has at least 5% of their weight, so top-p keeps it alone.
+    """
     launch = launches.sample(rows, vocabulary, params["dtype"], int(params["advance"]))
     given = _choice(params, rows, vocabulary) | launches.check_sampling(7, 0.8, 20, 0.04)
     return job_of(launch, given, lambda: {"tokens": given["logits"].argmax(-1)}, tolerance=0)

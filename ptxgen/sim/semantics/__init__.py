@@ -63,7 +63,10 @@ def flow_of(variant: Variant) -> Flow:
 
 
 def sources_of(variant: Variant) -> dict[str, Slot]:
-    """`wgmma` adds to its result, and `isspacep` reads all of a register of either width."""
+    """Return the operands that an instruction reads.
+
+    `wgmma` also reads its result, and `isspacep` reads the whole of a register of either width.
+    """
     if variant.name == "isspacep":
         return {"a": Value(u64)}
     return variant.slots if variant.name.startswith("wgmma") else variant.sources

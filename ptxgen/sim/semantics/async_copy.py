@@ -25,7 +25,7 @@ _Item = TypeVar("_Item", bound=_Work)
 
 
 class Queue(Generic[_Item]):
-    """Work in the background, in the groups that each lane has committed."""
+    """Asynchronous operations that have not been waited for, in the groups that each lane has committed."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
@@ -42,12 +42,12 @@ class Queue(Generic[_Item]):
         self._committed += self._batch.active_mask()
 
     def finished(self, pending: Array | int) -> list[_Item]:
-        """Take what the active lanes wait for."""
+        """Remove and return the items that the active lanes wait for: all but their latest `pending` groups."""
         limit = np.where(self._batch.active_mask(), self._committed - pending, 0)
         return self.take(lambda _, lanes, groups: groups < limit[lanes])
 
     def take(self, is_due: Callable[[int, Array, Array], Mask]) -> list[_Item]:
-        """`is_due` takes an item's number, and the lane and group of each of its rows."""
+        """Remove and return the items that are due. `is_due` takes an item's number, and each row's lane and group."""
         items, self._items, taken = self._items, [], []
         for number, item, groups in items:
             due = is_due(number, item.lanes, groups)

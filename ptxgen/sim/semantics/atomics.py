@@ -1,4 +1,4 @@
-"""Atomics. The lanes of one instruction take their turns in order."""
+"""Atomic instructions. The lanes of one instruction take effect in the order of their numbers."""
 
 import itertools
 from collections.abc import Callable
@@ -33,7 +33,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def _chain(operation: str, first: Array, operands: list[Array]) -> Array:
-    """What one address holds before each of many lanes, and after the last."""
+    """Return what one address holds before each of many lanes updates it, and after the last."""
     function, values = OPERATIONS[operation], np.concatenate([first, operands[-1]])
     if isinstance(function, np.ufunc):
         return function.accumulate(values, dtype=values.dtype)
@@ -50,7 +50,10 @@ def _chain(operation: str, first: Array, operands: list[Array]) -> Array:
 
 
 def _in_turn(operation: str, memory: Array, index: Array, operands: list[Array]) -> Array:
-    """Gives the old values. All addresses take a turn together, until a few busy ones are left."""
+    """Apply the lanes' updates in order, and return the old values.
+
+    All addresses advance together, one lane at a time, until only a few heavily used ones are left.
+    """
     order = np.argsort(index, kind="stable")
     starts = np.flatnonzero(np.diff(index[order], prepend=-1))
     counts, cells = np.diff(starts, append=len(index)), index[order[starts]]
@@ -81,7 +84,7 @@ def combine(
     *,
     ftz: bool,
 ) -> Array:
-    """Combine rows of bytes into memory, an element at a time, and give the rows that were there."""
+    """Combine rows of bytes into memory, an element at a time, and return the rows that were there."""
     dtype, (count, size) = numpy_type(element), rows[0].shape
     require_aligned(space, lanes, addresses, size)
     if size > dtype.itemsize:

@@ -21,7 +21,7 @@ _BARRIERS = 16
 
 
 def _slots(batch: Batch, lanes: Array, barrier: Array, threads: Array | None = None) -> Array:
-    """A number for the barrier that each of the lanes names."""
+    """Return a number for the barrier that each of the lanes names."""
     if uniform(barrier).max() >= _BARRIERS and (wrong := barrier[lanes] >= _BARRIERS).any():
         lane = lanes[wrong.argmax()]
         raise LaneFault(lane, f"names barrier {barrier[lane]}; a block has barriers 0 to 15.")
@@ -32,7 +32,7 @@ def _slots(batch: Batch, lanes: Array, barrier: Array, threads: Array | None = N
 
 
 def leaders(lanes: Array) -> Array:
-    """The first of each warp."""
+    """Return the first of these lanes in each warp."""
     warps = lanes // WARP_SIZE
     return lanes[np.concatenate([[True], warps[1:] != warps[:-1]])] if len(lanes) else lanes
 
@@ -42,7 +42,7 @@ def active_leaders(batch: Batch) -> Array:
 
 
 class Barriers:
-    """A barrier counts warps, each as 32 threads, once all their live lanes have come."""
+    """The barriers of a batch's blocks. A warp arrives, and counts as 32 threads, once all its live lanes have come."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
@@ -57,7 +57,7 @@ class Barriers:
         batch.changes += 1
 
     def complete(self, waiting: Sequence[tuple[Step, Mask]]) -> Mask:
-        """The lanes whose barrier is complete. Warps may reach one barrier through different instructions."""
+        """Return the lanes whose barrier is complete. Warps may reach one barrier through different instructions."""
         batch = self._batch
         slots, expected = np.full(batch.size, -1), np.zeros(batch.size, np.int64)
         for batch.step, mask in waiting:
@@ -99,7 +99,7 @@ class ClusterBarrier:
         self._pending = np.zeros(batch.size, np.bool_)
 
     def _key(self, lanes: Array) -> Array:
-        """Two phases can be open at once."""
+        """Return a key for each lane's cluster and phase, since two phases can be open at once."""
         return self._batch.block_of[lanes] // self._batch.launch.cluster_size * 2 + self._arrivals[lanes] % 2
 
     def _turn(self, arriving: bool, mistake: str) -> Array:

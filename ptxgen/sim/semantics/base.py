@@ -1,4 +1,4 @@
-"""The shape of an instruction's meaning."""
+"""Types and helpers for writing an instruction's semantics."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -16,12 +16,12 @@ Factory = Callable[[Variant], Compute]
 
 
 def pure(function: Callable[..., Any]) -> Compute:
-    """For an instruction whose result in each lane depends on that lane's sources alone."""
+    """Return the semantics of an instruction whose result in each lane depends on that lane's sources alone."""
     return lambda _, *sources: function(*sources)
 
 
 def by_name(variant: Variant, function: Callable[..., Any]) -> Compute:
-    """Calls a function with the batch and each source under its name. A cache policy changes nothing."""
+    """Return semantics that call `function` with the batch, and each source by its name. Cache policies are ignored."""
     names = list(variant.sources)
     return lambda batch, *sources: function(
         batch, **{n: s for n, s in zip(names, sources, strict=True) if n != "policy"}
@@ -53,12 +53,12 @@ def slot_type(slot: Slot) -> Type:
 
 
 def chosen(variant: Variant, words: Any, default: str = "") -> str:
-    """Which of `words` the spelling has."""
+    """Return the one of `words` that the spelling has, or else `default`."""
     return next((qualifier for qualifier in variant.qualifiers if qualifier in words), default)
 
 
 def elements(array: Array, type_: Type) -> Array:
-    """A packed register's lanes, one after the other."""
+    """Return the elements of a packed register, one after the other."""
     return np.ascontiguousarray(array).view(numpy_type(type_.element)) if type_.lanes > 1 else array
 
 

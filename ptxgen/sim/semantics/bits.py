@@ -30,7 +30,7 @@ def _always(function: Callable[..., Any]) -> Factory:
 
 
 def _amount(amount: Array, of: Array) -> Any:
-    """NumPy, like PTX, shifts everything out when the amount reaches the width."""
+    """Return a shift's amount for NumPy which, like PTX, shifts everything out when the amount reaches the width."""
     return np.minimum(uniform(amount), 8 * of.itemsize).astype(of.dtype)
 
 
@@ -55,7 +55,7 @@ def _lop3(variant: Variant) -> Compute:
 
 
 def _length(a: Array) -> Array:
-    """The place of the highest set bit, plus one."""
+    """Return the position of the highest set bit, plus one."""
     for shift in (1, 2, 4, 8, 16, 32):
         a = a | a >> shift
     return np.bitwise_count(a).astype(np.uint32)

@@ -31,7 +31,7 @@ class Stores(Queue[Place]):
 
 
 def per_lane(variant: Variant, function: Callable[..., None]) -> Compute:
-    """Calls a function with the batch, a lane, and that lane's sources under their names."""
+    """Return semantics that call `function` for each lane, with the batch, the lane, and its sources by name."""
 
     def of(value: Any, lane: int) -> Any:
         return [of(item, lane) for item in value] if isinstance(value, list | tuple) else value[lane]
@@ -80,7 +80,7 @@ def deliver(
 
 
 def _complete(batch: Batch, space: str, lanes: Array, mbarriers: Array, size: int) -> None:
-    """For a reduction into shared memory, which takes effect at once."""
+    """Signal the mbarriers of a reduction into shared memory, which takes effect at once."""
     unit = batch.unit(Mbarriers)
     slots = unit.find(space, lanes, mbarriers)
     batch.order.release("arriving", slots, lanes)

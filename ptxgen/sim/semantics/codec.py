@@ -1,4 +1,4 @@
-"""Floats of every format as NumPy's, and back with every rounding."""
+"""Converting every float format to NumPy's floats, and back with every rounding."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -53,7 +53,7 @@ def grid(element: Type) -> Grid:
 
 @cache
 def values_of(name: str) -> Array:
-    """The value of each byte in a format of at most 8 bits. Padding above the code is ignored."""
+    """Return the value of each byte in a format of at most 8 bits. Padding above the code is ignored."""
     codes = np.arange(256, dtype=np.uint8)
     if name == "s2f6":
         return codes.view(np.int8) / np.float32(64)
@@ -66,7 +66,7 @@ def values_of(name: str) -> Array:
 
 
 def decode(array: Array, type_: Type) -> Array:
-    """The values of a register's lanes, one after the other, as f32 or f64."""
+    """Return the values of a register's elements, one after the other, as f32 or f64."""
     element, codes = type_.element, elements(array, type_)
     if element.bits > 8:
         return codes if element.bits >= 32 else codes.astype(np.float32)
@@ -76,7 +76,10 @@ def decode(array: Array, type_: Type) -> Array:
 
 
 def round_to(values: Array, element: Type, rounding: str) -> Array:
-    """As f64. Past the largest value lies infinity, unless the rounding points back."""
+    """Return the values rounded to a format, as f64.
+
+    Overflow gives infinity, unless the rounding is toward zero there.
+    """
     mantissa, least, largest = grid(element)
     values = values.astype(np.float64)
     step = np.ldexp(1.0, np.maximum(np.frexp(values)[1] - 1, least) - mantissa)
@@ -118,7 +121,7 @@ def _narrow_codes(values: Array, element: Type) -> Array:
 
 
 def canonical(values: Array) -> Array:
-    """A GPU makes one NaN, with every bit set but the sign; a CPU's NaNs vary."""
+    """Replace each NaN by the one that a GPU makes, which has every bit set but the sign. A CPU's NaNs vary."""
     nans = np.isnan(values)
     if not nans.any():
         return values
@@ -127,12 +130,12 @@ def canonical(values: Array) -> Array:
 
 
 def flush(values: Array, element: Type) -> Array:
-    """Subnormals become zeros of their sign."""
+    """Return the values with each subnormal replaced by a zero of its sign."""
     return np.where(np.abs(values) < 2.0 ** grid(element).least_exponent, values * 0, values)
 
 
 def clamp(values: Array) -> Array:
-    """`.sat`: to [0, 1], with NaN as 0."""
+    """Apply `.sat`: clamp to [0, 1], with NaN as 0."""
     return np.where(values > 0, np.minimum(values, 1), 0).astype(values.dtype)
 
 

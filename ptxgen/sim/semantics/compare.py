@@ -18,7 +18,7 @@ _COMBINE = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}
 
 
 def _test(variant: Variant) -> Callable[[Array, Array], Array]:
-    """Of each lane of packed operands."""
+    """Return the comparison that an instruction makes. Packed operands are compared element by element."""
     name, type_ = variant.qualifiers[0], types_of(variant)[-1]
     if type_.kind != "float":
         compare = getattr(operator, _UNSIGNED.get(name, name))

@@ -1,4 +1,4 @@
-"""Stops, pauses and hints."""
+"""Instructions that stop or pause a thread, or are only hints."""
 
 from typing import NoReturn
 

@@ -53,7 +53,7 @@ def _cvt(variant: Variant) -> Compute:
 
 
 def _as_float(a: Array, to: Type, rounding: str) -> Array:
-    """An f64 that rounds to `to` as the integer would."""
+    """Return integers as f64 values that round to the type `to` as the integers would."""
     if a.itemsize < 8:
         return a.astype(np.float64)
     high, low = (a >> 32).astype(np.float64) * 2.0**32, (a & 0xFFFFFFFF).astype(np.float64)
@@ -71,7 +71,7 @@ def _as_integer(values: Array, to: Type, source: Type) -> Array:
 
 
 def _stochastic(values: Array, random: Array, element: Type) -> Array:
-    """The random bits are added to those that are dropped, and a carry rounds away from zero."""
+    """Round stochastically: the random bits are added to the dropped bits, and a carry rounds away from zero."""
     mantissa, least, _ = codec.grid(element)
     bits = 32 * len(random) // len(values)  # Of four elements, each is given a byte; the manual does not say how.
     span = 1 << min(bits, codec.grid(f32).mantissa - mantissa)

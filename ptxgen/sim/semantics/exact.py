@@ -20,25 +20,25 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def to_odd(total: Array, error: Array) -> Array:
-    """An inexact f64 gets its last bit set, so that rounding it to any narrower format is still right."""
+    """Round to odd: set the last bit of each inexact f64, so that rounding it to any narrower format is still right."""
     nudge = (error != 0) & np.isfinite(total) & (unsigned(total) & 1 == 0)
     return np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total) if nudge.any() else total
 
 
 def odd_sum(a: Array, b: Array, rounding: str) -> Array:
-    """In f64, rounded to odd. A sum that cancels is -0 when rounding down."""
+    """Return `a + b` in f64, rounded to odd. A sum that cancels is -0 when rounding down."""
     if rounding == "rm":
         return -odd_sum(-a, -b, "rp")
     return to_odd(*two_sum(a.astype(np.float64, copy=False), b.astype(np.float64, copy=False)))
 
 
 def fma(rounding: str, a: Array, b: Array, c: Array) -> Array:
-    """On f64."""
+    """Return `a * b + c` on f64, rounded once."""
     return _fma_to_nearest(a, b, c) if rounding == "rn" else directed("fma", rounding, a, b, c)
 
 
 def _fma_to_nearest(a: Array, b: Array, c: Array) -> Array:
-    """By Boldo and Melquiond's method, and with fractions where its steps could over- or underflow."""
+    """Return an f64 `fma` by Boldo and Melquiond's method, or with fractions where that could over- or underflow."""
     (a_high, a_low), (b_high, b_low), product = _split(a), _split(b), a * b
     error = ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
     total, rest = two_sum(c, product)
@@ -63,7 +63,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def directed(name: str, rounding: str, *sources: Array) -> Array:
-    """An operation on f64 in any rounding, one lane at a time."""
+    """Run an operation on f64 in any rounding, one lane at a time."""
     if rounding == "rm" and name in ("add", "fma"):  # So that a sum that cancels is -0.
         return -directed(name, "rp", -sources[0], *sources[1:-1], -sources[-1])
     result = np.sqrt(*sources) if name == "sqrt" else _OPERATIONS[name](*sources)
@@ -89,6 +89,6 @@ def _round(value: Fraction, rounding: str) -> float:
 
 
 def _settle(nearest: float, error: Fraction, rounding: str) -> float:
-    """From the nearest f64 and the side that the true value lies on."""
+    """Return a directed rounding, from the nearest f64 and the side of it on which the true value lies."""
     direction = {"rn": 0, "rp": 1, "rm": -1, "rz": -1 if nearest > 0 else 1 if nearest < 0 else 0}[rounding]
     return math.nextafter(nearest, direction * math.inf) if direction * error > 0 else nearest

@@ -15,11 +15,14 @@ from ptxgen.sim.storage import Array, unsigned
 
 _Operation = Callable[..., Array]
 OUT_OF_BOUNDS = 0x7FF7
-"""The NaN that a tensor copy fills in with."""
+"""The NaN that a tensor copy reads past an array's edges."""
 
 
 def _arithmetic(choose: Callable[[Variant, str], _Operation]) -> Factory:
-    """`choose` gives the operation on decoded values. Its result must be exact, rounded to odd, or rounded as asked."""
+    """Return the semantics of float arithmetic.
+
+    `choose` gives the operation on decoded values, whose result must be exact, rounded to odd, or rounded as asked.
+    """
 
     def factory(variant: Variant) -> Compute:
         words, rounding = set(variant.qualifiers), chosen(variant, codec.ROUNDINGS, "rn")
@@ -80,7 +83,7 @@ def _fma(variant: Variant, rounding: str) -> _Operation:
 
 
 def extreme_of_two(name: str, words: tuple[str, ...] = ()) -> _Operation:
-    """`min` and `max`. They ignore NaN unless told otherwise, and order -0 below +0."""
+    """Return `min` or `max`. They ignore NaN unless `words` has "NaN", and order -0 below +0."""
     largest = name == "max"
 
     def pair(a: Array, b: Array) -> Any:

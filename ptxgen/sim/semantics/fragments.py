@@ -19,7 +19,7 @@ from ptxgen.sim.semantics.tensor_cores import Operand
 from ptxgen.sim.storage import Array
 
 BITS = {"f64": 64, "tf32": 32, "f16": 16, "bf16": 16, "u4": 4, "s4": 4, "b1": 1}
-"""Of an element, where that is not 8."""
+"""The bits of an element, for the types where that is not 8."""
 
 
 def shape_of(variant: Variant) -> list[int]:
@@ -32,13 +32,19 @@ def type_names(variant: Variant) -> list[str]:
 
 
 def operand_bytes(registers: list[Array], row_halves: int) -> Array:
-    """[warp, row, byte along K]. Register `row_halves * part + half` holds a part of row `8 * half + group`."""
+    """Return the registers of A or B as [warp, row, byte along K].
+
+    Register `row_halves * part + half` holds a part of row `8 * half + group`.
+    """
     words = np.array(registers).reshape(-1, row_halves, len(registers[0]) // WARP_SIZE, 8, 4).transpose(2, 1, 3, 0, 4)
     return np.ascontiguousarray(words).view(np.uint8).reshape(len(words), 8 * row_halves, -1)
 
 
 def to_fragments(matrices: Array) -> Array:
-    """[element, lane] of C or D. A lane holds two neighbouring columns of every 8 rows, for each 8 columns in turn."""
+    """Return the matrices C or D as [element, lane].
+
+    A lane holds two neighbouring columns of every 8 rows, for each 8 columns in turn.
+    """
     warps, rows, columns = matrices.shape
     tiles = matrices.reshape(warps, rows // 8, 8, columns // 8, 4, 2).transpose(3, 1, 5, 0, 2, 4)
     return tiles.reshape(-1, warps * WARP_SIZE)
@@ -52,7 +58,7 @@ def from_fragments(elements: Array, rows: int) -> Array:
 
 @cache
 def _table(name: str) -> Array:
-    """The values that each byte holds, lowest bits first."""
+    """Return the values that each possible byte holds, lowest bits first."""
     codes = np.arange(256, dtype=np.uint8)
     nibbles = np.stack([codes & 15, codes >> 4], axis=1)
     tables: dict[str, Any] = {
@@ -68,7 +74,7 @@ def _table(name: str) -> Array:
 
 
 def values_of(data: Array, name: str) -> Array:
-    """The elements in the bytes of the last axis, as f64."""
+    """Return the elements in the bytes of the last axis, as f64."""
     if name == "bf16":
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
     if name == "tf32":
@@ -79,7 +85,10 @@ def values_of(data: Array, name: str) -> Array:
 
 
 def spread_sparse(data: Array, metadata: Array, selector: int, name: str) -> Array:
-    """The bytes of a dense A. Two bits of metadata place one unit among four: a byte, or for wide types 16 bits."""
+    """Return the bytes of a sparse A with its zeros filled in.
+
+    Two bits of metadata place one unit among four. A unit is a byte, or for wide types 16 bits.
+    """
     quads, parts = metadata.reshape(-1, 8, 4), data.shape[2] // 16
     if wide := BITS.get(name, 8) >= 16:  # A member has one part of both row halves.
         words = np.ascontiguousarray(quads[:, :, selector * parts : (selector + 1) * parts])
@@ -143,7 +152,7 @@ def _multiply_add_f64(variant: Variant, a: Array, b: Array, sums: Array) -> list
 
 
 def widen(data: Array, bits: int) -> Array:
-    """The first 16 packed elements of each row, each in the low bits of a byte."""
+    """Unpack the first 16 elements of each row, each into the low bits of a byte."""
     fields = np.unpackbits(data[:, : 2 * bits], axis=1, bitorder="little").reshape(len(data), 16, bits)
     return np.packbits(fields, axis=2, bitorder="little")[:, :, 0]
 

@@ -16,14 +16,14 @@ _PACKED_BITS = {"b6x16_p32": 6, "b4x16_p64": 4, "s4": 4}
 
 
 def _row_lanes(batch: Batch, registers: int) -> Array:
-    """Those that give an address: eight for each register."""
+    """Return the lanes that give a row's address: eight for each register."""
     require_whole_warps(batch)
     lanes = batch.active_lanes()
     return lanes if registers == 4 else lanes.reshape(-1, WARP_SIZE)[:, : 8 * registers].ravel()
 
 
 def _transposed(matrices: Array) -> Array:
-    """Of 8x8 matrices of 16 bits, in any shape."""
+    """Transpose 8x8 matrices of 16-bit elements, which may be stacked in any shape."""
     halves = np.ascontiguousarray(matrices).view(np.uint16).reshape(-1, 8, 8)
     return halves.swapaxes(1, 2).copy().view(matrices.dtype).reshape(matrices.shape)
 

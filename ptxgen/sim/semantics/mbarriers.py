@@ -21,7 +21,7 @@ _STATE = np.dtype([(name, np.int64) for name in ("phase", "pending", "expected",
 
 
 def multicast(batch: Batch, lanes: Array, blocks: Array) -> tuple[Array, Array]:
-    """For each bit that is set in the lanes' masks of blocks: which of the lanes has it, and the rank."""
+    """Expand the lanes' masks of blocks: for each set bit, return which of the lanes has it, and the block's rank."""
     size = batch.launch.cluster_size
     if (wrong := blocks >> size != 0).any():
         raise LaneFault(lanes[wrong.argmax()], f"names the blocks {blocks[wrong][0]:#b} of a cluster of {size}.")
@@ -30,7 +30,7 @@ def multicast(batch: Batch, lanes: Array, blocks: Array) -> tuple[Array, Array]:
 
 
 class Mbarriers:
-    """Each one that has been initialised has a slot."""
+    """The state of a batch's mbarriers, with a slot for each one that has been initialised."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
@@ -87,7 +87,7 @@ class Mbarriers:
             slots = slots[state["expected"][slots] > 0]
 
     def defer(self, slot: int, action: Callable[[int], None]) -> None:
-        """`action` takes the channel to land its copies by."""
+        """Run `action` once a thread waits for the mbarrier. It is given the channel through which its copies land."""
         self._due[slot].append(action)
         self._batch.changes += 1
 

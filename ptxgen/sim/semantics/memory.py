@@ -18,7 +18,7 @@ from ptxgen.sim.storage import Array, Mask, bytes_of, repeated
 
 _STRONG = {"volatile", "relaxed", "acquire", "release"}
 _ALLOCA_BYTES = 1024
-"""For each lane: the whole of a GPU's stack, unless its host has raised that."""
+"""The room for `alloca` in each lane: a GPU's whole stack, unless its host has raised that."""
 
 
 def _kind(variant: Variant) -> Kind:
@@ -26,7 +26,7 @@ def _kind(variant: Variant) -> Kind:
 
 
 def release(batch: Batch, variant: Variant) -> None:
-    """The fence that comes with an access."""
+    """Run the fence that is part of a releasing access."""
     words = set(variant.qualifiers)
     if words & {"release", "acq_rel"}:
         batch.order.fence(batch.active_lanes(), not words & {"cta", "cluster"})
@@ -38,7 +38,7 @@ def poll(batch: Batch) -> None:
 
 
 def rows_of(batch: Batch, values: Array | list[Array]) -> Array:
-    """The bytes of an operand in each active lane."""
+    """Return the bytes of an operand, with a row for each active lane."""
     return bytes_of(batch.pick(np.stack(values, axis=1) if isinstance(values, list) else values))
 
 
@@ -88,7 +88,7 @@ def _clear(variant: Variant) -> Compute:
 
 
 def run_of(lane: Any, address: Any, size: Any, unit: int) -> tuple[Array, Array]:
-    """One lane's access of `size` bytes, as a lane and an address for each `unit` of them."""
+    """Split one lane's access of `size` bytes into units, and return a lane and an address for each."""
     if size % unit or size > 1 << 24:
         raise LaneFault(lane, f"gives a size of {size} bytes; it must be a multiple of {unit} that fits shared memory.")
     return np.full(int(size) // unit, lane), address + np.arange(0, int(size), unit, dtype=address.dtype)

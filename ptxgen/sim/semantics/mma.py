@@ -21,7 +21,7 @@ _COLUMNS = np.array([0, 2, 4, 6, 1, 3, 5, 7])
 
 
 class _OperandCache:
-    """A fragment serves several MMAs in a row, so it is decoded once."""
+    """Decoded operands. A fragment serves several MMAs in a row, so it is decoded only once."""
 
     def __init__(self, _: Batch) -> None:
         self._entries: dict[object, tuple[list[Any], Operand]] = {}
@@ -35,7 +35,10 @@ class _OperandCache:
 
 
 def _scales(register: Array, byte_id: Array, thread_id: Array, row_halves: int, count: int, name: str) -> Array:
-    """[warp, row, count]. Of each group, member `row_halves * thread_id + row_half` supplies a row's scales."""
+    """Return the scales as [warp, row, count].
+
+    In each group, member `row_halves * thread_id + row_half` has a row's.
+    """
     quads = register.reshape(-1, 8, 4)
     members = (row_halves * thread_id[::WARP_SIZE, None, None] + np.arange(row_halves)) % 4
     words = np.take_along_axis(quads, members, axis=2).swapaxes(1, 2).reshape(len(quads), -1, 1)

@@ -30,12 +30,12 @@ _REDUCTIONS: dict[str, Any] = {
 
 
 def ballot(lanes: Mask) -> Array:
-    """For each lane, its warp's part of a mask."""
+    """Return, for each lane, the bits of a mask that belong to its warp."""
     return np.repeat(np.packbits(lanes, bitorder="little").view(np.uint32), WARP_SIZE)
 
 
 def warpgroups(batch: Batch) -> Array:
-    """A number for each lane's warpgroup."""
+    """Return the number of each lane's warpgroup."""
     return batch.block_of * -(-batch.launch.lanes_per_block // WARPGROUP) + batch.thread_of // WARPGROUP
 
 

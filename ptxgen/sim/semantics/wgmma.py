@@ -27,7 +27,7 @@ class _Reads(Queue[Place]):
 
 
 def _leaders(batch: Batch) -> Array:
-    """The first lane of each warpgroup that runs this."""
+    """Return the first lane of each warpgroup that runs this step, and refuse a partial warpgroup."""
     lanes = batch.active_lanes()
     teams = batch.unit(warpgroups)[lanes]
     if (partial := np.bincount(teams)[teams] != WARPGROUP).any():
@@ -38,7 +38,7 @@ def _leaders(batch: Batch) -> Array:
 
 
 def _matrix(batch: Batch, leaders: Array, descriptors: Array, rows: int, depth: int, *, transposed: bool) -> Array:
-    """[warpgroup, row, byte along K] of a matrix in shared memory that is `depth` bytes deep."""
+    """Read a matrix that is `depth` bytes deep from shared memory, as [warpgroup, row, byte along K]."""
     if (unlike := batch.pick(descriptors) != np.repeat(descriptors[leaders], WARPGROUP)).any():
         raise LaneFault(batch.active_lanes()[unlike.argmax()], "has another matrix descriptor than its warpgroup.")
     fields = descriptors[leaders].view(np.int64)[:, None, None]
