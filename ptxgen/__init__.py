@@ -1,7 +1,6 @@
 """Write NVIDIA PTX from Python, and run it on a GPU or on a CPU simulator.
 
-The names in `__all__` here and in `checkpoints`, `errors`, `formats`, `kernels`, `layout`, `models`, `ops`, `testing`
-and `tiles` are public.
+The public names are those in `__all__`, here and in each module that the manual's API page lists.
 """
 
 import importlib
@@ -170,6 +169,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name in _RUNTIME:
             return getattr(importlib.import_module(f"ptxgen.{_RUNTIME[name]}"), name)
-        if name in ("checkpoints", "formats", "kernels", "layout", "models", "ops", "tiles"):
+        if name in ("checkpoints", "formats", "kernels", "layout", "models", "ops", "tiles", "tuning"):
             return importlib.import_module(f"ptxgen.{name}")
         raise AttributeError(f"module 'ptxgen' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The exceptions, and how they print."""
+"""The exceptions that ptxgen raises, and the suggestions that their messages make."""
 
 import difflib
 import linecache
@@ -22,7 +22,7 @@ __all__ = [
 
 
 class Location(NamedTuple):
-    """A line of Python."""
+    """A line of a Python file."""
 
     file: str
     line: int
@@ -31,6 +31,7 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
     def quote(self, kernel: str = "") -> str:
+        """Return the file and line number, with the text of that line below them."""
         source = linecache.getline(self.file, self.line).strip()
         return f"{self}:" + (f" in kernel '{kernel}'" if kernel else "") + (f"\n    {source}" if source else "")
 
@@ -47,20 +48,21 @@ class PtxgenError(Exception):
         return f"{self.where}\n{self.message}" if self.where else self.message
 
     def render(self) -> str:
-        """The error as the command line prints it."""
+        """Return the error as the command line prints it: its place, its kind and its message."""
         headline = f"{type(self).__name__}: {self.message}"
         return f"{self.where}\n{headline}" if self.where else headline
 
     def as_json(self) -> dict[str, str]:
+        """Return the error's `kind`, `where` and `message`, as the commands print them with `--json`."""
         return {"kind": type(self).__name__, "where": self.where, "message": self.message}
 
 
 class InputError(PtxgenError, ValueError):
-    """A name, argument or file cannot be used."""
+    """A name, an argument or a file that was given to ptxgen cannot be used."""
 
 
 class ParseError(InputError):
-    """The text is not PTX."""
+    """A text that was given as PTX does not have PTX's syntax."""
 
 
 class BuildError(PtxgenError):
@@ -68,7 +70,7 @@ class BuildError(PtxgenError):
 
 
 class TargetError(BuildError):
-    """A kernel needs something that its target lacks."""
+    """A kernel needs an instruction, a feature or more shared memory than its target has."""
 
 
 class SpellingError(BuildError):
@@ -76,7 +78,7 @@ class SpellingError(BuildError):
 
 
 class UnsupportedError(BuildError):
-    """The PTX may be valid, but the instruction table or the simulator does not cover it."""
+    """The PTX may be valid, but the instruction table, the simulator or `ptxgen lift` does not cover it."""
 
 
 class KernelFault(PtxgenError):

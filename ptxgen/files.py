@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files whole or not at all."""
+"""Reading text files in their common encodings, and writing files whole or not at all."""
 
 import json
 import os
@@ -48,9 +48,10 @@ def decode_text(data: bytes, path: object, errors: str = "strict") -> str:
 
 
 def write_files(contents: Mapping[Path, bytes]) -> list[Path]:
-    """Write every file beside its destination first, so that a failure to write leaves all the old ones whole.
+    """Write the files, and return the paths of those that changed.
 
-    A file that holds its bytes already is not touched, so that `make` sees no change. Returns the others.
+    Each is written beside its destination first, so that a failure to write leaves all the old ones whole. A file that
+    already has the right bytes is not touched, so that `make` sees no change.
     """
     staged: list[tuple[Path, Path]] = []
     written = []

@@ -21,7 +21,10 @@ _KINDS = {
 
 @contextmanager
 def reading(path: Path, what: str, parse: Callable[[str], object] = json.loads) -> Iterator[Any]:
-    """Gives the document, and puts the file's name on any error about it. `what` is such as "a JSON case file"."""
+    """Parse a file and yield its document. Any `InputError` raised meanwhile gets the file's name.
+
+    `what` names the kind of file in errors, such as "a JSON case file".
+    """
     text = read_text(path)
     try:
         try:
@@ -44,7 +47,10 @@ def record(value: object, what: str, keys: Collection[str]) -> dict[str, Any]:
 
 
 def field(fields: dict[str, Any], key: str, kinds: type | tuple[type, ...], default: object = ...) -> Any:
-    """With a default, the key may be absent; with a default of None, it may be null too."""
+    """Return the value of `key`, which must be one of `kinds`.
+
+    With a default, the key may be absent. With a default of None, it may be null too.
+    """
     kinds = kinds if isinstance(kinds, tuple) else (kinds,)
     if default is not ... and fields.get(key, default) is default:
         return default

@@ -1,4 +1,4 @@
-"""Holding the arguments of a public call against its annotations, so that a wrong one is named where it is given."""
+"""Checking the arguments of a public call against its annotations, so that a wrong one is named where it is given."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ _SHORT.maxother = 80
 
 
 class Kind(NamedTuple):
-    """As `Annotated[Any, Kind(...)]`, what no class describes."""
+    """A test for arguments that no class describes, and its name in errors. Use it as `Annotated[Any, Kind(...)]`."""
 
     accepts: Callable[[Any], bool]
     name: str
@@ -37,7 +37,10 @@ _ANYTHING = Kind(lambda _: True, "anything")
 
 
 def _kind(hint: Any) -> Kind:
-    """A class may say in `_MADE_BY` where one comes from. Lists and tuples stand for each other."""
+    """Return the test for an annotation. Lists and tuples pass for each other.
+
+    A class may say in `_MADE_BY` how to get an instance, which the error then repeats.
+    """
     origin, parts = get_origin(hint) or hint, get_args(hint)
     if origin is Annotated:
         return parts[1]
@@ -85,9 +88,10 @@ def _function(function: Callable[..., Any], error: type[PtxgenError], title: str
 
 
 def checked(error: type[PtxgenError], title: str = "") -> Callable[[_Subject], _Subject]:
-    """For a function, which errors call `title` if that is given, or for a class's public methods.
+    """Return a decorator that raises `error` for an argument that does not match its annotation.
 
-    An attrs class checks its own fields.
+    It takes a function, which errors call `title` if that is given, or a class, whose public methods it checks. The
+    constructor of an attrs class is left to check its own fields.
     """
 
     def decorate(subject: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What every part of the builder stands on: the target, variables, special registers and comments."""
+"""The base class of the builder's parts: the target, variables, special registers and comments."""
 
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -23,7 +23,7 @@ def _special(emitter: Emitter, name: str) -> Reg[Any]:
 
 
 class Axes:
-    """A special register with three components."""
+    """A special register with the components `x`, `y` and `z`, such as `k.tid`. Each read emits a `mov`."""
 
     def __init__(self, emitter: Emitter, name: str) -> None:
         self._emitter, self._name = emitter, name
@@ -51,32 +51,37 @@ class Base:
 
     @property
     def target(self) -> Target:
+        """The target that the kernel is being built for."""
         return self._emitter.unit.target
 
     @property
     def laneid(self) -> Reg[u32]:
+        """The thread's lane within its warp, from 0 to 31."""
         return _special(self._emitter, "%laneid")
 
     def special(self, name: str) -> Reg[Any]:
-        """Read any special register, such as "%clock64" or "%cluster_ctarank"."""
+        """Return the value of any special register, such as "%clock64" or "%cluster_ctarank"."""
         if name not in SPECIAL_REGISTERS:
             raise BuildError(unknown("special register", name, SPECIAL_REGISTERS).message)
         return _special(self._emitter, name)
 
     def has(self, spelling: str) -> bool:
-        """Whether the target has an instruction, so that a kernel can choose its path."""
+        """Return whether the target has the instruction with this spelling, so that a kernel can choose its path."""
         return self._emitter.unit.has(lookup(spelling)[0].needs)
 
     def require(self, spelling: str) -> None:
-        """Fail here if the target lacks an instruction, before some lesser one is blamed."""
+        """Raise `TargetError` if the target lacks the instruction with this spelling.
+
+        Call it early with a kernel's key instruction, so that the error names that one and not an incidental one.
+        """
         self._emitter.unit.need(spelling, lookup(spelling)[0].needs)
 
     def comment(self, text: str) -> None:
-        """Start a paragraph of the PTX."""
+        """Add a comment to the PTX, after a blank line."""
         self._emitter.append(Comment(str(text)))
 
     def mov(self, type_: type[T], value: Reg[T] | float) -> Reg[T]:
-        """A register that holds `value`."""
+        """Return a new register of `type_` that holds `value`, which is a number or a register."""
         assign(self._emitter, result := fresh(self._emitter, require_type(type_)), value)
         return result
 
@@ -87,7 +92,10 @@ class Base:
     @overload
     def var(self, initial: Ptr[T], /, *, name: str | None = None) -> PtrVar[T]: ...
     def var(self, first: Any, initial: Any = None, /, *, name: str | None = None) -> Var[Any] | PtrVar[Any]:
-        """A variable, which always starts with a value. `name` shows in the PTX."""
+        """Return a new variable, as `k.var(type, value)`, `k.var(register)` or `k.var(pointer)`.
+
+        Unlike a register, it can be assigned to, and so can carry a value round a loop. `name` names it in the PTX.
+        """
         if isinstance(first, Ptr):
             return PtrVar(first.element, first.space, self.var(first.address, name=name), demands=first._demands)
         type_, initial = (first.type, first) if isinstance(first, Reg) else (first, initial)

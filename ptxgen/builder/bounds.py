@@ -20,14 +20,14 @@ _COUNTS = {
 
 
 class Bounds(TypedDict, total=False):
-    """Each may be a function of the kernel's parameters."""
+    """The launch bounds that `@kernel` takes. Each may also be a function of the kernel's parameters."""
 
     block: Dims | Callable[..., Dims] | None
-    """The threads that every block has."""
+    """The number of threads that every block has, along up to three axes."""
     cluster: Dims | Callable[..., Dims] | None
-    """The blocks that every cluster has."""
+    """The number of blocks that every cluster has, along up to three axes."""
     grid: Sizes | Callable[..., Sizes] | None
-    """The blocks of a launch that names none, as formulas over the integer arguments, such as "cdiv(n, 256)"."""
+    """The default grid of a launch, as formulas over the integer arguments, such as "cdiv(n, 256)"."""
     max_threads: int | Callable[..., int] | None
     min_blocks: int | Callable[..., int] | None
     """How many blocks should fit on an SM, which limits the registers."""
@@ -50,6 +50,7 @@ def declared_grid(bounds: Bounds, params: Mapping[str, ParamValue], arguments: I
 
 
 def directives(bounds: Bounds, params: Mapping[str, ParamValue], unit: Unit) -> dict[str, Any]:
+    """Check the bounds, and return them as the values of `.reqntid` and the other directives of an `.entry`."""
     given = {name: _setting(value, params) for name, value in bounds.items() if name != "grid"}
     given = {name: value for name, value in given.items() if value is not None}
     unit.dependent = bool(given.get("dependent")) and unit.has(HOPPER)

@@ -10,4 +10,7 @@ from ptxgen.builder.tensor_memory import TensorMemoryOperands
 
 
 class Builder(Control, Raw, Printing, Memory, TensorMaps, Conversions, TensorMemoryOperands):
-    """The first argument of a kernel function. Each call adds an instruction, and checks it against the target."""
+    """The first argument of a kernel function, by convention `k`.
+
+    Each call adds an instruction to the kernel, after checking its operands and that the target has it.
+    """

@@ -13,7 +13,10 @@ _LAYOUTS: dict[Type, str] = {f16: "<e", f32: "<f", f64: "<d"}
 
 
 def constant(value: object, type_: Type) -> int | Float:
-    """A number that the type cannot hold is refused, never wrapped. A packed type gets it in every lane."""
+    """Return a number as a PTX constant of that type. A packed type gets it in every lane.
+
+    A number that the type cannot hold is refused, never wrapped.
+    """
     if type(value) is int and value in _RANGES.get(type_, ()):
         return value
     if type(value) is not float and not isinstance(value, numbers.Real):
@@ -35,7 +38,7 @@ def constant(value: object, type_: Type) -> int | Float:
 
 
 def bits_of(value: object, type_: Type) -> int:
-    """The constant as memory holds it."""
+    """Return the bits of a number as memory holds it in that type."""
     if type_ in (f16, bf16) and isinstance(value, numbers.Real):
         return _float_bits(value, type_)
     found = constant(value, type_)

@@ -67,7 +67,7 @@ class Control(Base):
 
     @contextmanager
     def block(self, label: str) -> Iterator[None]:
-        """A block that `k.break_(label)` jumps to the end of."""
+        """Open a block that `k.break_(label)` leaves, which is how to jump forward."""
         stem = self._emitter.unit.numbered("$block")
         with self._breakable(_Exit(label, stem, is_loop=False)):
             yield
@@ -75,7 +75,7 @@ class Control(Base):
 
     @contextmanager
     def loop(self, *, label: str | None = None) -> Iterator[None]:
-        """Repeat the block until `break_`."""
+        """Repeat the block until `k.break_` leaves it. A `label` lets an inner loop name this one."""
         top = self._emitter.unit.numbered("$loop")
         with self._loop_body(top, label):
             yield
@@ -155,7 +155,7 @@ class Control(Base):
         self._jump(f"{self._enclosing('break_', label, self._exits).label}_end", when)
 
     def continue_(self, label: str | None = None, *, when: Reg[pred] | None = None) -> None:
-        """Go on to the next trip of the innermost loop, or of the one with that label."""
+        """Go on to the next iteration of the innermost loop, or of the loop with that label."""
         loop = self._enclosing("continue_", label, [exit_ for exit_ in self._exits if exit_.is_loop])
         loop.continued = True
         self._jump(f"{loop.label}_next", when)

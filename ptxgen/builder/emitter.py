@@ -35,7 +35,7 @@ class Region:
         self.open_in: Emitter | None = emitter
 
     def refuse(self, user: "Emitter") -> NoReturn:
-        """Say why `user` cannot have a value of this region."""
+        """Raise the error that explains why the function of `user` cannot read a value of this region."""
         if self.emitter is not user or not self.opened_at:
             _elsewhere()
         raise BuildError(
@@ -50,7 +50,7 @@ def _elsewhere(_: object = None) -> NoReturn:
 
 
 class Bookmark:
-    """A place among the statements, where more can be put later."""
+    """A place among the statements, where more can be inserted later."""
 
     def __init__(self, region: Region) -> None:
         self.region = region
@@ -58,7 +58,7 @@ class Bookmark:
 
 
 class Emitter:
-    """It checks that the target has each instruction. Its callers check the operands, which they give as IR."""
+    """Collects one function's instructions, and checks that the target has each. Its callers check the operands."""
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
@@ -67,7 +67,7 @@ class Emitter:
         self.region = self.root = Region(self)
         self.admitted: set[object] = set()
         self.multiples: dict[str, int] = {}
-        """A power of two that divides a register's value, where one is known."""
+        """By register name, a power of two that is known to divide the register's value."""
         self._pools: dict[str, tuple[Type, Iterator[str]]] = {}
         self._names: dict[Type, Iterator[str]] = {}
 
@@ -79,7 +79,7 @@ class Emitter:
         return next(self._names[type_])
 
     def _pool(self, prefix: str, type_: Type) -> Iterator[str]:
-        """Registers are declared as plain bits, so that one can be viewed as any type of its width."""
+        """Return the supply of register names for a prefix. They are declared as bits, so any type can view them."""
         while prefix in self._pools and self._pools[prefix][0] is not raw(type_):
             prefix += f"{raw(type_)}_"
         return self._pools.setdefault(prefix, (raw(type_), (f"{prefix}{n}" for n in itertools.count())))[1]
@@ -120,7 +120,7 @@ class Emitter:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """While a function that this one calls is being built, nothing may be added here."""
+        """Refuse new instructions here while a function that this one calls is being built."""
         append, self.append = self.append, _elsewhere
         try:
             yield

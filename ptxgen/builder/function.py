@@ -19,7 +19,7 @@ _Result = TypeVar("_Result")
 
 
 class _Kind(NamedTuple):
-    """Of a register, or with `space` of a pointer to `element`."""
+    """The type of a register or, with `space`, of a pointer to `element`."""
 
     type: Type
     space: str | None = None
@@ -31,7 +31,7 @@ class _Kind(NamedTuple):
 
     @property
     def carrier(self) -> Type:
-        """A call passes nothing narrower than a word."""
+        """The type that a call passes it as, which has at least 32 bits."""
         return raw(self.type if self.type.bits >= 32 else u32)
 
 
@@ -44,9 +44,10 @@ class _Callee(NamedTuple):
 def func(
     function: Callable[Concatenate[Builder, _Params], _Result],
 ) -> Callable[Concatenate[Builder, _Params], _Result]:
-    """Make a `.func` of a function, which is then called as before.
+    """Turn a Python function into a device function (`.func`). It is called as before, with the builder first.
 
-    Registers and pointers are passed on the device. Other arguments, and the operands' types, each make a copy.
+    Registers and pointers are passed on the device. One copy of the function is built for each combination of their
+    types and of the other arguments' values. It cannot call itself.
     """
     signature = inspect.signature(function)
 
@@ -78,7 +79,7 @@ _hints = functools.lru_cache(maxsize=256)(get_type_hints)
 
 
 def _as_annotated(k: Builder, value: Any, annotation: Any) -> Any:
-    """Hold an argument to its `Reg[T]` or `Ptr[T]`; a number becomes a register."""
+    """Return an argument, checked against its `Reg[T]` or `Ptr[T]` annotation. A number becomes a register."""
     generic, (inner, *_) = get_origin(annotation), get_args(annotation) or (None,)
     if generic is Reg and inner in TYPES.values():
         return value if isinstance(value, Reg) and value.type is inner else k.mov(inner, value)
@@ -88,7 +89,7 @@ def _as_annotated(k: Builder, value: Any, annotation: Any) -> Any:
 
 
 def _shape(value: Any, passed: list[Reg[Any] | Ptr[Any]]) -> Any:
-    """What tells one copy of a function from another. Its operands are added to `passed`."""
+    """Return the part of an argument that selects a copy of the function, and add its registers to `passed`."""
     if isinstance(value, Reg | Ptr):
         passed.append(value)
         return _Kind.of(value)

@@ -40,7 +40,11 @@ class Variant(NamedTuple):
 
 
 class Kernel:
-    """A kernel function. Its first argument is the builder, the other positional ones are passed at launch."""
+    """A kernel function, as `@kernel` returns it. `build` makes its PTX.
+
+    The function's first argument is the builder. Its other positional arguments are passed at launch, and its
+    keyword-only parameters are fixed while building.
+    """
 
     def __init__(self, function: KernelFunction, bounds: Bounds, ptx: str | None, requires: str | None = None) -> None:
         self.name = function.__name__
@@ -71,7 +75,7 @@ class Kernel:
 
     @property
     def defaults(self) -> dict[str, ParamValue | None]:
-        """The keyword-only parameters; None marks one that must be given."""
+        """The default of each keyword-only parameter, or None for one that must be given."""
         return {name: param.default for name, param in self._signature[1].items()}
 
     def _param(self, name: str) -> Param:
@@ -81,7 +85,7 @@ class Kernel:
         return params[name]
 
     def _build_from_text(self, target: Target, given: Mapping[str, Any]) -> Program:
-        """`build`, where any parameter may be text, as a command line gives it."""
+        """Build as `build` does, but parse any parameter that is text, as a command line gives it."""
         parsed = {name: self._param(name).parse(text) for name, text in given.items() if isinstance(text, str)}
         return self.build(target, **{**given, **parsed})
 
@@ -92,7 +96,7 @@ class Kernel:
         return {name: value for name, value in values.items() if value is not None}
 
     def build(self, target: Target | str, /, **params: ParamValue) -> Program:
-        """The PTX for one target and one choice of parameters, with its manifest."""
+        """Return the `Program` for one target and one choice of parameters: the PTX, with its manifest."""
         target = get_target(target)
         try:
             return self._build(target, self._variant(target, self._bind(params)))
@@ -110,7 +114,7 @@ class Kernel:
         return Variant(params, self._signature[0], self._bounds, partial(self._function, **params))
 
     def _exists_on(self, target: Target) -> bool:
-        """By what it declares, without building it."""
+        """Return whether the target has what the kernel declares that it requires, without building it."""
         try:
             self._variant(target, self._bind({}))
         except TargetError:

@@ -79,17 +79,20 @@ class Memory(Base):
             )
 
     def const(self, type_: type[T], values: Iterable[float], *, align: int = 16) -> Ptr[T]:
-        """A read-only table in constant memory, which holds 64 KiB."""
+        """Return a pointer to a read-only table of `values` in constant memory, which holds 64 KiB in all."""
         if not isinstance(values, Iterable):
             raise BuildError(f"k.const takes the table's values, not {values!r}.")
         return self._variable("const", type_, values, align)
 
     def global_(self, type_: type[T], values: int | Iterable[float], *, align: int = 16) -> Ptr[T]:
-        """A variable in global memory: that many zeros, or those values. It lives as long as the loaded kernel."""
+        """Return a pointer to a new array in global memory, which lives as long as the loaded kernel.
+
+        `values` is its initial contents, or a number of zeros.
+        """
         return self._variable("global", type_, values, align)
 
     def local(self, type_: type[T], count: int, *, align: int = 16) -> Ptr[T]:
-        """`count` elements of each thread's own memory, for an array that is indexed at run time."""
+        """Return a pointer to `count` elements of each thread's own memory, for an array indexed at run time."""
         _size(type_, count, align)
         return self._variable("local", type_, count, align)
 
@@ -118,7 +121,7 @@ class Memory(Base):
         return Ptr(type_, variable.space, base, offset, variable.alignment, extent)
 
     def pointer(self, type_: type[T], address: Reg[Any], space: Space | Literal["generic"] = "global") -> Ptr[T]:
-        """The inverse of `ptr.address`, as for a pointer that was loaded from memory."""
+        """Return a pointer to `type_` from an address in a register, such as one that was loaded from memory."""
         return Ptr(require_type(type_), space, self.mov(_address_type(space), address))
 
     def _resized(self, address: Reg[Any], type_: Type) -> Reg[Any]:
@@ -131,21 +134,21 @@ class Memory(Base):
         return as_operand(self._emitter, self._resized(pointer.address, u64), u64)
 
     def cvta(self, pointer: Ptr[T]) -> Ptr[T]:
-        """The generic address of a pointer, which can stand for any state space."""
+        """Return a pointer to the same place as a generic address, which can point into any state space."""
         if require_pointer(pointer).space == "generic":
             return pointer.get()
         address = compute(self._emitter, u64, f"cvta.{pointer.space}.u64", self._wide(pointer))
         return Ptr(pointer.element, "generic", address, demands=pointer._demands)
 
     def cvta_to(self, space: Space, pointer: Ptr[T]) -> Ptr[T]:
-        """A generic pointer as one into the space where it points."""
+        """Return a generic pointer as a pointer into `space`, where it must point."""
         type_, source = _address_type(space), self._wide(require_pointer(pointer, "generic"))
         return Ptr(
             pointer.element, space, self._resized(compute(self._emitter, u64, f"cvta.to.{space}.u64", source), type_)
         )
 
     def isspacep(self, space: Space, pointer: Ptr[Any]) -> Reg[pred]:
-        """Whether a generic pointer points into that space."""
+        """Return whether a generic pointer points into that state space."""
         return compute(self._emitter, pred, f"isspacep.{space}", self._wide(require_pointer(pointer, "generic")))
 
     def _in_cluster(self, pointer: Ptr[Any]) -> Any:
@@ -154,11 +157,11 @@ class Memory(Base):
         return as_operand(self._emitter, pointer.address, u32)
 
     def mapa(self, pointer: Ptr[T], rank: Reg[u32] | int) -> Ptr[T]:
-        """The same place in the shared memory of the cluster's block `rank`."""
+        """Return a pointer to the same place in the shared memory of the cluster's block number `rank`."""
         emitter = self._emitter
         sources = self._in_cluster(pointer), as_operand(emitter, rank, u32)
         return Ptr(pointer.element, "shared::cluster", compute(emitter, u32, "mapa.shared::cluster.u32", *sources))
 
     def getctarank(self, pointer: Ptr[Any]) -> Reg[u32]:
-        """The rank of the block whose shared memory a pointer points into."""
+        """Return the rank in its cluster of the block whose shared memory a pointer points into."""
         return compute(self._emitter, u32, "getctarank.shared::cluster.u32", self._in_cluster(pointer))

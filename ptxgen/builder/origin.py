@@ -22,7 +22,7 @@ class _Lines(dict[int, Location]):
 
 
 class _Files(dict[str, _Lines | None]):
-    """None marks a file that is not the author's."""
+    """The lines of each file by its name, or None for a file of ptxgen or of the standard library."""
 
     def __missing__(self, file: str) -> _Lines | None:
         if file.startswith(_PACKAGE):
@@ -36,14 +36,14 @@ _FILES = _Files()
 
 
 def authors_frame(frame: FrameType) -> FrameType:
-    """The first of the author's frames from `frame` outward."""
+    """Return the innermost frame, from `frame` outward, that runs the kernel author's code."""
     while _FILES[frame.f_code.co_filename] is None and (outer := frame.f_back):
         frame = outer
     return frame
 
 
 def caller(ours: int = 2) -> Location:
-    """The innermost `ours` frames are known to be ours. Passing them over is much cheaper than looking at them."""
+    """Return the author's line behind a call. The innermost `ours` frames are skipped unseen, which is much cheaper."""
     frame = sys._getframe(ours)
     while (lines := _FILES[frame.f_code.co_filename]) is None:
         if (outer := frame.f_back) is None:  # In a worker thread, no frame may be the author's.
@@ -53,7 +53,7 @@ def caller(ours: int = 2) -> Location:
 
 
 def authors_traceback(traceback: TracebackType | None) -> tuple[TracebackType | None, Location | None]:
-    """The traceback without our frames, and its innermost line."""
+    """Return a traceback without ptxgen's own frames, and the innermost line that is left."""
     kept = []
     while traceback:
         if _FILES[traceback.tb_frame.f_code.co_filename] is not None:

@@ -15,6 +15,8 @@ _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number"
 
 @frozen
 class Param:
+    """One keyword-only parameter: the Python types that it takes, its choices if it has any, and its default."""
+
     name: str
     kinds: tuple[type, ...]
     choices: tuple[ParamValue, ...]
@@ -40,7 +42,7 @@ class Param:
         return value
 
     def parse(self, text: str) -> ParamValue:
-        """The value that a command line means by `text`."""
+        """Return the value that a command line means by `text`."""
         for kind in self.kinds:
             try:
                 value = _WORDS[text.lower()] if kind is bool else kind(text)

@@ -80,7 +80,7 @@ class Printing(Memory, Conversions):
         return result
 
     def _printable(self, conversion: Conversion, value: Any) -> Reg[Any]:
-        """As C would pass it."""
+        """Return a value as C would pass it to `printf`: an f64, or an integer of 32 or 64 bits."""
         if conversion.letter == "s":
             raise BuildError("k.printf has no %s, since a kernel has no strings; put the text in the format.")
         if isinstance(value, Ptr) and conversion.letter in "pxX":

@@ -32,9 +32,10 @@ class Raw(Base):
         self, text: str, *operands: _Operand, returns: Sequence[Type], ptx: str | None = None
     ) -> tuple[Reg[Any], ...]: ...
     def raw(self, text: str, *operands: _Operand, returns: Any = None, ptx: str | None = None) -> Any:
-        """Statements of PTX, in a scope of their own. `%0` and on are the results, then the operands.
+        """Add PTX statements as text, in a scope of their own, and return registers of the types in `returns`.
 
-        Only their syntax is checked. `ptx` is the version that they need, where the table does not know it.
+        In the text, `%0` and on name the results and then the operands. Only its syntax is checked. `ptx` is the
+        version that the statements need, for instructions that the table does not know.
         """
         emitter = self._emitter
         types = returns if isinstance(returns, Sequence) else [] if returns is None else [returns]

@@ -17,7 +17,7 @@ class Scalars(Base):
     @overload
     def selp(self, a: Ptr[T], b: Ptr[T], condition: Reg[pred]) -> Ptr[T]: ...
     def selp(self, a: Any, b: Any, condition: Reg[pred]) -> Reg[Any] | Ptr[Any]:
-        """`a` where `condition` holds, else `b`."""
+        """Return `a` where `condition` holds, and else `b`. They are registers, numbers or two pointers."""
         if isinstance(a, Ptr):
             other = require_pointer(b, a.space, a.element)
             return Ptr(a.element, a.space, self.selp(a.address, other.address, condition))
@@ -31,7 +31,7 @@ class Scalars(Base):
         return compute(emitter, u8, "cvt.u8.u16", compute(emitter, u16, "selp.u16", *halves, test)._name).view(type_)
 
     def pack(self, parts: Sequence[Reg[Any]]) -> Reg[Any]:
-        """Two or four registers as the bits of one; the first is the lowest."""
+        """Return the bits of two or four registers as one register, with the first in the lowest bits."""
         if not isinstance(parts, Sequence):
             raise BuildError("k.pack takes a list of registers, the lowest first.")
         emitter, type_ = self._emitter, type_of(*parts)
@@ -42,7 +42,7 @@ class Scalars(Base):
         return compute(emitter, whole, f"mov.{whole}", Vector(tuple(names)))
 
     def unpack(self, whole: Reg[Any], part: type[T]) -> tuple[Reg[T], ...]:
-        """The inverse of `pack`."""
+        """Return a register split into two or four registers of the type `part`, the lowest first."""
         emitter, type_ = self._emitter, type_of(whole)
         count = type_.bits // require_type(part).bits
         if count not in (2, 4):

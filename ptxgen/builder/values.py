@@ -31,14 +31,14 @@ def compute(emitter: Emitter, type_: type[T], spelling: str, *sources: Operand) 
 
 
 def use(emitter: Emitter, value: "Reg[Any]") -> str:
-    """The name of a register, if it can be read here."""
+    """Return a register's name, or raise `BuildError` if it cannot be read here."""
     if value._region.open_in is not emitter:
         value._region.refuse(emitter)
     return value._name
 
 
 def as_operand(emitter: Emitter, value: object, type_: Type) -> Operand:
-    """A register of exactly this type, or a number that it holds."""
+    """Return the operand for a register of exactly this type, or for a number that the type holds."""
     if isinstance(value, Reg):
         if value.type is not type_:
             raise BuildError(f"Expected {type_}, not {value.type}. {how_to_get(type_, value.type)}")
@@ -83,7 +83,7 @@ def require_type(type_: type[T]) -> type[T]:
 
 
 def type_of(*values: object) -> Type:
-    """The type of the first register among the operands of one instruction."""
+    """Return the type of the first register among the operands of one instruction."""
     for value in values:
         if isinstance(value, Reg):
             return value.type
@@ -106,7 +106,7 @@ def _arithmetic(type_: Type, opcode: str) -> str:
 
 
 def _is_fragment(operand: object) -> bool:
-    """One does the arithmetic itself, on each of its values."""
+    """Return whether an operand is a tile's fragment, which applies the operator to each of its values itself."""
     return hasattr(operand, "partition")
 
 
@@ -140,7 +140,10 @@ def _bitwise(opcode: str) -> "Callable[[Reg[T], Reg[T] | int], Reg[T]]":
 
 
 class Reg(Generic[T]):
-    """An immutable value of each thread. Operators follow Python's meaning, but integers wrap at their width."""
+    """A register of type `T`: an immutable value in each thread.
+
+    Its operators have Python's meaning, except that integers wrap at their width. Both operands must have one type.
+    """
 
     __slots__ = ("_name", "_region", "type")
     __array_ufunc__ = None  # Makes NumPy's scalars leave `number * register` to us.
@@ -152,11 +155,11 @@ class Reg(Generic[T]):
         return f"{type(self).__name__}[{self.type}]({self._name})"
 
     def get(self) -> "Reg[T]":
-        """The value as of now."""
+        """Return the current value as an immutable register, which later assignments to a `Var` do not change."""
         return self
 
     def view(self, type_: type[U]) -> "Reg[U]":
-        """The same bits as another type of the same width."""
+        """Return the same bits as another type of the same width, without converting the value."""
         if require_type(type_).bits != self.type.bits:
             raise BuildError(f"{self.type} cannot be viewed as {type_}; use k.cvt, k.pack or k.unpack to change width.")
         value = self.get()
@@ -223,7 +226,7 @@ class Reg(Generic[T]):
         return self._true_divide(other, self)
 
     def _floor_divide(self, opcode: str, a: Any, b: Any) -> "Reg[T]":
-        """`div` or `rem`. PTX rounds toward zero; Python, and so this, toward minus infinity."""
+        """Return `a // b` or `a % b`, rounding toward minus infinity where PTX rounds toward zero."""
         if self.type.kind == "float":
             raise BuildError(f"// and % are for integers; on {self.type} use /, or convert with k.cvt(s32, x).")
         if _whole(b) == 0:
@@ -308,7 +311,7 @@ class Reg(Generic[T]):
 
 
 class Var(Reg[T]):
-    """A register that can be assigned to, with `set` or an operator such as `+=`. Reading it gives its latest value."""
+    """A variable from `k.var`: a register that is assigned to with `set` or an operator such as `+=`."""
 
     __slots__ = ()
 
@@ -318,6 +321,7 @@ class Var(Reg[T]):
         return snapshot
 
     def set(self, value: Reg[T] | float) -> None:
+        """Assign a register of the same type, or a number."""
         assign(self._region.emitter, self, value)
 
     def _assign(self, value: Reg[T]) -> Self:

@@ -1,4 +1,7 @@
-"""From any name of a type to any other. Each takes an element, a scheme, a PTX type, or a dtype of NumPy or torch."""
+"""Converting between the names that ptxgen, NumPy, torch, DLPack and safetensors have for a type.
+
+The argument `what` is an element type, a scheme, a PTX type, a dtype of NumPy or torch, or the name of one.
+"""
 
 import math
 import operator
@@ -35,7 +38,7 @@ def _resolve(what: Any) -> Element | Scheme:
 
 
 def element_type(what: Any) -> Element:
-    """The type of one value: e2m1 for "nvfp4", and for a pair of them."""
+    """Return the type of one value, such as e2m1 for the scheme "nvfp4" and for the packed type e2m1x2."""
     found = _resolve(what)
     if isinstance(found, Scheme):
         return found.values.element
@@ -43,13 +46,13 @@ def element_type(what: Any) -> Element:
 
 
 def storage_type(what: Any) -> Element:
-    """The type of what memory holds: e2m1x2 for "nvfp4", f32 for flex32, u32 for "int4"."""
+    """Return the type that memory holds, such as e2m1x2 for "nvfp4", f32 for flex32 and u32 for "int4"."""
     found = _resolve(what)
     return found.storage if isinstance(found, Scheme) else ELEMENTS[found.stored_as]
 
 
 def ptx_type(what: Any) -> Type:
-    """What a kernel's `Ptr` to it points to."""
+    """Return the PTX type `T` that a kernel's `Ptr[T]` to such data has."""
     found = _resolve(what)
     return (found.storage if isinstance(found, Scheme) else found).ptx
 
@@ -65,13 +68,14 @@ def _lacking(library: str, what: Any) -> InputError:
 
 
 def to_numpy(what: Any) -> "np.dtype[Any]":
-    """NumPy's or ml_dtypes' dtype for its storage."""
+    """Return the dtype, of NumPy or of ml_dtypes, for the storage type."""
     from ptxgen.formats.dtypes import as_dtype
 
     return as_dtype(_names(what).numpy)
 
 
 def to_torch(what: Any) -> Any:
+    """Return torch's dtype for the storage type, or raise `InputError` if torch has none."""
     if not _names(what).in_torch:
         raise _lacking("torch", what)
     try:
@@ -82,12 +86,13 @@ def to_torch(what: Any) -> Any:
 
 
 def to_dlpack(what: Any) -> tuple[int, int, int]:
-    """The code, bits and lanes. A single value of under 8 bits is padded to a byte."""
+    """Return DLPack's code, bits and lanes for the storage type. A single value under 8 bits is padded to a byte."""
     code, bits, lanes = _names(what).dlpack
     return int(code), bits, lanes
 
 
 def to_safetensors(what: Any) -> str:
+    """Return safetensors' name for the storage type, such as "BF16", or raise `InputError` if it has none."""
     if (name := _names(what).safetensors) is None:
         raise _lacking("safetensors", what)
     return name
@@ -100,15 +105,17 @@ def _from(library: str, key: object, known: dict[Any, str]) -> Element:
 
 
 def from_dlpack(code: int, bits: int, lanes: int = 1) -> Element:
+    """Return the element type for DLPack's code, bits and lanes."""
     return _from("DLPack", (code, bits, lanes), {to_dlpack(name): name for name in NAMES})
 
 
 def from_safetensors(name: str) -> Element:
+    """Return the element type for a safetensors dtype, such as "F8_E4M3"."""
     return _from("safetensors", name, {names.safetensors: each for each, names in NAMES.items() if names.safetensors})
 
 
 def span_of(size: int, offset: int, itemsize: int, shape: int | Sequence[int] | None) -> tuple[int, ...]:
-    """The shape of a view at a byte offset into `size` bytes; by default all the rest."""
+    """Check a view at a byte offset into `size` bytes, and return its shape: by default, all that is left."""
     try:
         offset, given = operator.index(offset), (size - offset) // itemsize if shape is None else shape
         sizes = tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))
@@ -124,7 +131,10 @@ def span_of(size: int, offset: int, itemsize: int, shape: int | Sequence[int] | 
 
 
 def view_at(buffer: Any, offset: int, what: Any, shape: int | Sequence[int] | None = None) -> Any:
-    """Part of a contiguous host buffer as a NumPy array of another type, without a copy."""
+    """Return a NumPy array of the type `what` over a contiguous host buffer, from byte `offset` on, without a copy.
+
+    Without a `shape`, it is flat and runs to the end of the buffer.
+    """
     import numpy as np
 
     dtype = to_numpy(what)

@@ -21,12 +21,12 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 
 def from_ml_dtypes(dtype: np.dtype[Any]) -> bool:
-    """bf16, fp8 and their kin. An `.npy` file cannot name them, so it holds them as unsigned integers."""
+    """Return whether a dtype is one of ml_dtypes', such as bf16. An `.npy` file holds those as unsigned integers."""
     return dtype.type.__module__ == "ml_dtypes"
 
 
 def as_dtype(dtype: DTypeLike | Element) -> np.dtype[Any]:
-    """A numeric dtype, from NumPy's, ml_dtypes', torch's or PTX's name for it. A PTX name wins: "u8" has 8 bits."""
+    """Return the numeric dtype for a name of NumPy, ml_dtypes, torch or PTX. PTX's wins: "u8" has 8 bits."""
     if isinstance(dtype, Element):
         dtype = dtype.stored_as
     if type(dtype).__module__ == "torch":

@@ -1,4 +1,4 @@
-"""The element types, as data. Building a kernel needs no NumPy, so other libraries' types are held by name."""
+"""The element types, as data. Other libraries' types are held by name, so that this module imports none of them."""
 
 from enum import IntEnum
 
@@ -8,7 +8,7 @@ from ptxgen.isa.types import TYPES, Type
 
 
 class Code(IntEnum):
-    """Named as in dlpack.h, after `kDL`."""
+    """DLPack's type codes, named as in dlpack.h after `kDL`."""
 
     Int = 0
     UInt = 1
@@ -26,7 +26,11 @@ class Code(IntEnum):
 
 @frozen(repr=False)
 class Element:
-    """A type of number. `stored_as` names the type that memory holds it as, and `lanes` how many one of it holds."""
+    """A type of number, such as bf16 or e2m1, that is `bits` wide.
+
+    `stored_as` names the type that memory holds it as, and `ptx` is its type in a kernel. `lanes` is the number of
+    values in a packed type, such as 2 for e2m1x2.
+    """
 
     name: str
     bits: int
@@ -40,7 +44,7 @@ class Element:
 
 @frozen
 class Names:
-    """What the libraries call a type that memory can hold. None where one has no such type."""
+    """The names that other libraries have for a type that memory can hold, or None where one lacks the type."""
 
     numpy: str
     dlpack: tuple[int, int, int]

@@ -1,4 +1,4 @@
-"""The names that kernels take formats by. Building a kernel needs no NumPy."""
+"""The names of the float formats that kernels take as parameters."""
 
 from typing import Literal, get_args
 

@@ -11,12 +11,14 @@ from ptxgen.errors import InputError, unknown
 from ptxgen.formats.elements import ELEMENTS, Element
 
 Block = tuple[int | None, int | None]
-"""The rows and the columns that share a scale. None is all of them."""
+"""The numbers of rows and of columns that share a scale. None means all of them."""
 
 MAX_EXTENT = 2**31 - 1
 
 
 class Values(NamedTuple):
+    """The type of a scheme's codes, and the lowest and highest value that it uses."""
+
     element: Element
     lowest: float
     highest: float
@@ -27,12 +29,12 @@ class Values(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """In memory, where fp6 takes a byte."""
+        """The bits that a code takes in memory, where fp6 takes a byte."""
         return 8 if self.element.bits == 6 else self.element.bits
 
     @property
     def top(self) -> float:
-        """What a group's largest magnitude is scaled to: half the range."""
+        """The value that a group's largest magnitude is scaled to, which is half of the range."""
         return (self.highest - self.lowest) / 2
 
 
@@ -78,10 +80,11 @@ def _lower(name: Any) -> Any:
 
 @frozen(repr=False, cache_hash=True)
 class Scheme:
-    """A value is its code times its group's scale and, with `two_level`, times an f32 scale for the tensor.
+    """A quantisation scheme: the type of its codes, which of them share a scale, and how both are stored.
 
-    With `zero_point`, each group also has a whole number that is subtracted from its codes first.
-    `store` and `recipe` default to the first that works. `axis` is the one that a u32 store packs along.
+    A value is its code times its group's scale and, with `two_level`, times an f32 scale for the tensor. With
+    `zero_point`, each group also has a whole number that is subtracted from its codes first. `store` and `recipe`
+    default to the first of `stores` and of `recipes`. `axis` is the axis that a u32 store packs along.
     """
 
     value: str = field(converter=_lower)
@@ -95,7 +98,7 @@ class Scheme:
     packed_scales: bool = field(default=False, kw_only=True)
     zero_point: bool = field(default=False, kw_only=True)
     text: str = field(init=False, eq=False)
-    """The whole scheme, as `get_scheme` and the kernels take it."""
+    """The whole scheme as text, which `get_scheme` and the kernels' parameters take."""
 
     def __attrs_post_init__(self) -> None:
         for name, choices in {"value": list(VALUES), "scale": SCALE_TYPES, "layout": LAYOUTS}.items():
@@ -139,14 +142,17 @@ class Scheme:
 
     @property
     def values(self) -> Values:
+        """The type and the range of the codes."""
         return VALUES[self.value]
 
     @property
     def stores(self) -> tuple[str, ...]:
+        """The choices of `store`, which is how codes are packed in memory, with the default first."""
         return ("pairs", "u32") if self.value == "e2m1" else ("native", "u32") if self.values.bits == 8 else ("u32",)
 
     @property
     def recipes(self) -> tuple[str, ...]:
+        """The choices of `recipe`, which is how a scale is computed from a group, with the default first."""
         by_deepseek = ("tilekernels", "tilekernels-pow2") if self.value in ("e4m3", "e2m1") else ()
         if self.two_level:
             return "finite", "torchao", *["compressed-tensors"] * (self.scale == "ue4m3")
@@ -156,15 +162,17 @@ class Scheme:
 
     @property
     def storage(self) -> Element:
+        """The element type of the array that holds the codes."""
         return {"native": self.values.element, "pairs": ELEMENTS["e2m1x2"], "u32": ELEMENTS["u32"]}[self.store]
 
     @property
     def per_element(self) -> int:
-        """How many values one element of the storage holds."""
+        """The number of codes in one element of `storage`."""
         return 1 if self.store == "native" else self.storage.bits // self.values.bits
 
     @property
     def scale_bytes(self) -> int:
+        """The size of one scale in bytes."""
         return ELEMENTS[self.scale].bits // 8
 
     @property
@@ -173,14 +181,16 @@ class Scheme:
         return 1 + self.zero_point
 
     def but(self, **changes: Any) -> "Scheme":
-        """The same with some fields changed. A store or a recipe that was not chosen follows them."""
+        """Return the scheme with some fields changed. A default `store` or `recipe` becomes the new scheme's default."""
         unchosen: dict[str, Any] = {
             name: "" for name in ("store", "recipe") if getattr(self, name) == getattr(self, f"{name}s")[0]
         }
         return evolve(self, **unchosen | changes)
 
     def data_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """It refuses a shape that the scheme does not fit."""
+        """Return the shape of the stored codes for a tensor of `shape`, or raise `InputError` if the scheme cannot fit
+        it.
+        """
         block_rows, group = self.granularity
         if len(shape) < -self.axis:
             raise InputError(f"This needs {-self.axis} or more axes, not the shape {shape}; reshape it.")
@@ -195,7 +205,7 @@ class Scheme:
         return tuple(sizes)
 
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """As the scales are read, whatever their layout."""
+        """Return the logical shape of the scales for a tensor of `shape`, whatever their layout in memory."""
         block_rows, group = self.granularity
         columns = (shape[-1] + group - 1) // group if group else 1
         if block_rows is None:
@@ -217,7 +227,10 @@ SCHEMES = {
 
 
 def get_scheme(scheme: Scheme | str) -> Scheme:
-    """A preset or a value type, and then any fields to change: "mxfp4,recipe=up", "q4f,granularity=64,scale=f16"."""
+    """Return the scheme for a text: a preset or a value type, followed by any fields to change.
+
+    Examples are "nvfp4", "mxfp4,recipe=up" and "q4f,granularity=64,scale=f16". A `Scheme` is returned as it is.
+    """
     if not isinstance(scheme, Scheme | str):
         raise InputError(f'A scheme is a name such as "nvfp4", or a formats.Scheme; not {scheme!r}.')
     return scheme if isinstance(scheme, Scheme) else _parse(scheme)

@@ -103,7 +103,7 @@ def miscompiled(program: Program) -> Iterator[str]:
 
 
 def problems(program: Program, gpu: Target | None = None) -> Iterator[BuildError]:
-    """Everything wrong with a program. An `UnsupportedError` marks an instruction that the table cannot judge."""
+    """Yield every error in a program. An `UnsupportedError` marks an instruction that the table cannot judge."""
     try:
         check_header(program, gpu)
     except BuildError as error:

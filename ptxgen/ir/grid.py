@@ -38,7 +38,7 @@ class Grid:
 
     @classmethod
     def parse(cls, sizes: Sizes, arguments: Collection[str], constants: Mapping[str, object] = {}) -> "Grid":
-        """The formulas may name `arguments`, and the integers among `constants`, whose values take their place."""
+        """Return the grid of up to three formulas. They may name `arguments`, and the integers among `constants`."""
         axes: list[Any] = list(sizes) if isinstance(sizes, list | tuple) else [sizes]
         if not 1 <= len(axes) <= 3 or not all(isinstance(axis, str | numbers.Integral) for axis in axes):
             raise InputError(f'A grid is one to three numbers or formulas, such as "cdiv(n, 256)", not {sizes!r}.')

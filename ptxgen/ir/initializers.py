@@ -11,7 +11,7 @@ from ptxgen.isa.types import TYPES
 
 
 class Reference(NamedTuple):
-    """An address, or with `mask` one byte of it."""
+    """The address of a variable or a function or, with `mask`, one byte of that address."""
 
     name: str
     generic: bool = False
@@ -27,7 +27,7 @@ Element = tuple[int, int | nodes.Float | Reference]
 
 
 def read_initializer(variable: nodes.Variable, source: str) -> tuple[int, list[Element]]:
-    """How many scalars the variable has, and those that are given; the others are zero."""
+    """Return how many scalars a variable has, and those that its initialiser gives. The others are zero."""
     dims = [*variable.dims, *[variable.vector] * (variable.vector > 1)]
     elements: list[Element] = []
     if variable.initializer:

@@ -34,7 +34,7 @@ class Token(NamedTuple):
 
 
 class Tokens:
-    """A cursor; `next` is the token that has not been taken yet."""
+    """A cursor over the tokens of a text. `next` is the first token that has not been taken yet."""
 
     def __init__(self, text: str, source: str) -> None:
         self.text = text
@@ -106,5 +106,5 @@ class Tokens:
         return Float(bits ^ (negative << (width - 1)), width)
 
     def since(self, first: Token) -> str:
-        """The text from `first` to the last token taken."""
+        """Return the text from the token `first` to the last token taken."""
         return self.text[first.start : self.last.start + len(self.last.text)]

@@ -7,7 +7,7 @@ from ptxgen.errors import Location
 
 
 def add_line_info(ptx: str, origins: Mapping[int, Location]) -> tuple[str, dict[int, Location]]:
-    """The new text, and the same origins by its lines."""
+    """Return the PTX with `.file` and `.loc` lines added, and `origins` renumbered for that text."""
     files = {file: number for number, file in enumerate(dict.fromkeys(o.file for o in origins.values()), 1)}
     lines: list[str] = []
     moved, current = {}, None
@@ -24,5 +24,5 @@ def add_line_info(ptx: str, origins: Mapping[int, Location]) -> tuple[str, dict[
 
 
 def _quoted(path: str) -> str:
-    """ptxas takes ASCII alone and has no escapes, so a path with other characters cannot be spelled exactly."""
+    """Return a path as a PTX string. ptxas takes only ASCII and has no escapes, so other characters are not exact."""
     return quote(path.replace("\\", "/"), " !#$%&'()*+,/:;<=>?@[]^`{|}", errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""Holding an instruction of a PTX text against the table, for `ptxgen check` and the simulator."""
+"""Checking an instruction of a PTX text against the table, for `ptxgen check`, `lift` and the simulator."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -19,11 +19,11 @@ Find = Callable[[str], Symbol | None]
 
 
 class _Mismatch(Exception):
-    """Completes the sentence "operand x ..."."""
+    """An operand does not fit its slot. The message completes the sentence "operand x ..."."""
 
 
 def match(instruction: nodes.Instruction, find: Find) -> Variant:
-    """The row that the instruction is an instance of, or an error that says why there is none."""
+    """Return the variant that an instruction is an instance of, or raise an error that says why there is none."""
     spelling, operands = instruction.spelling, plain_operands(instruction, find)
     variants = lookup(spelling)
     if instruction.guard and (problem := _problem(Value(pred), instruction.guard, False, find)):
@@ -106,7 +106,7 @@ def unwrap(operand: nodes.Operand) -> nodes.Operand:
 
 
 def split_call(operands: tuple[nodes.Operand, ...]) -> tuple[tuple[nodes.Operand, ...], str, tuple[nodes.Operand, ...]]:
-    """The results of a `call`, what it calls and the arguments."""
+    """Return the results of a `call`, the name that it calls, and its arguments."""
     position = next((i for i, operand in enumerate(operands) if isinstance(operand, str)), 2)
     if position > 1:
         raise BuildError("call takes (results), a function and (arguments); the lists may be left out.")
@@ -164,7 +164,7 @@ def _symbol(operand: nodes.Operand, find: Find) -> Symbol:
 
 
 def elements(slot: Values | Either, operand: nodes.Operand) -> Iterator[tuple[Value, nodes.Operand]]:
-    """Each part of a vector or a pair, with what the table expects of it."""
+    """Return each part of a vector or a pair, together with what the table expects of it."""
     parts = operand.items if isinstance(operand, nodes.Vector | nodes.Pair) else (operand,)
     if len(parts) != len(slot.items) or isinstance(slot, Either) != isinstance(operand, nodes.Pair):
         raise _Mismatch(f"needs {len(slot.items)} registers, not {len(parts)}")

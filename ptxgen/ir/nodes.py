@@ -41,7 +41,7 @@ class Address:
 
 @frozen
 class Offset:
-    """`name+offset`, without brackets."""
+    """An address as a value: `name+offset`, without brackets."""
 
     name: str
     offset: int
@@ -72,7 +72,7 @@ class Element:
 
 @frozen
 class Pair:
-    """`d|p`."""
+    """Two results joined by a bar, as in `d|p`."""
 
     items: tuple[str, str]
 
@@ -100,7 +100,7 @@ class Instruction:
 
 
 def names_in(instruction: Instruction) -> Iterator[str]:
-    """The registers, variables and labels that it mentions."""
+    """Yield the registers, variables and labels that an instruction mentions."""
     return names_among([instruction.guard, *instruction.operands])
 
 
@@ -165,7 +165,7 @@ class Variable:
 
 
 def lay_out(variables: Iterable[Variable]) -> tuple[list[int], int]:
-    """The offset of each variable when they are packed in order, and where the last one ends."""
+    """Return the offset of each variable when they are packed in order, and the offset where the last one ends."""
     offsets, end = [], 0
     for variable in variables:
         offsets.append(end + -end % variable.alignment)
@@ -185,7 +185,7 @@ Statement = Instruction | Label | Comment | Directive | Variable | Block
 
 @frozen
 class Function:
-    """An `.entry` or a `.func`; `body` is None for a declaration. `tuning` holds `.reqntid` and its kin."""
+    """An `.entry` or a `.func`. `body` is None for a declaration, and `tuning` holds directives such as `.reqntid`."""
 
     kind: str
     name: str

@@ -26,14 +26,14 @@ _Item = TypeVar("_Item")
 
 
 def parse(text: str, source: str = "<ptx>") -> nodes.Module:
-    """`source` names the text in errors."""
+    """Return the syntax tree of a PTX module. `source` names the text in errors."""
     if len(text) > MAX_FILE_BYTES:
         raise InputError(f"This is over the limit of {MAX_FILE_BYTES >> 20} MiB for PTX; split it.", f"{source}:")
     return _Parser(Tokens(clean_text(text), source)).module()
 
 
 def parse_block(text: str) -> nodes.Block:
-    """Statements, as they stand between a function's braces."""
+    """Return the syntax tree of statements, as they would stand between a function's braces."""
     tokens = Tokens(f"{{{clean_text(text)}\n}}", "<ptx>")
     block = _Parser(tokens).block(2)
     if tokens.next.kind != "end":
@@ -105,7 +105,7 @@ class _Parser:
         return variables
 
     def variable_type(self, linkage: str | None) -> nodes.Variable:
-        """All that stands before the name."""
+        """Parse the part of a declaration that stands before the name, and return it as a nameless variable."""
         tokens = self.tokens
         if tokens.next.text not in _SPACES:
             raise tokens.expected("a state space such as .param")

@@ -10,7 +10,7 @@ _INDENT = "    "
 
 
 def print_module(module: nodes.Module) -> tuple[str, dict[int, Location]]:
-    """The text, and the Python line behind each line of it that has one."""
+    """Return a module's text and, by line number, the Python line that built each instruction."""
     page = _Page()
     page.module(module)
     return "\n".join(page.lines) + "\n", page.origins

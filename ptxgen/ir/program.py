@@ -38,7 +38,7 @@ def struct_type(size: int) -> str:
 
 
 def params_as_json(params: Mapping[str, object]) -> dict[str, object]:
-    """JSON has no infinity and no NaN, so such a value is written as an object, such as {"float": "-inf"}."""
+    """Return the parameters for JSON, which has no infinity or NaN: such a value becomes {"float": "-inf"}."""
     return {
         name: {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in params.items()
@@ -53,11 +53,11 @@ class Argument:
     type: str
     points_to: str | None = None
     alignment: int = 1
-    """That of the widest access through a pointer, in bytes."""
+    """The bytes that a pointer must be a multiple of, which its widest access sets; or a struct's alignment."""
     least_bytes: int = 0
-    """What the kernel declares a pointer to hold."""
+    """The size that a pointer's array must have at least, as `ptr.sized` declares it."""
     tensor_map: MapDescription | None = None
-    """What `k.describe` said of a tensor map."""
+    """How a tensor map is made, if `k.describe` has declared that."""
 
     @property
     def nbytes(self) -> int:
@@ -72,7 +72,7 @@ class Argument:
 
 @frozen
 class Manifest:
-    """What it takes to launch a kernel, and what it was built from."""
+    """A kernel's launch contract (its arguments, block, grid and shared memory), and its build parameters."""
 
     entry: str
     target: str
@@ -86,7 +86,7 @@ class Manifest:
     """The conversions that are done in software, such as "f32 to e2m1"."""
     grid: Grid | None = None
     dependent: bool = False
-    """Whether it waits for the kernel ahead itself, and so may be launched before that one has finished."""
+    """Whether the kernel waits for the one ahead itself, and so may be launched before that one has finished."""
     shared_at_launch: bool = False
     """Whether each launch gives the size of the dynamic shared memory, of which `dynamic_shared` is then the least."""
 
@@ -96,7 +96,7 @@ class Manifest:
         return Version.parse(self.ptx_version).cuda
 
     def as_json(self) -> dict[str, object]:
-        """The manifest's keys and values. Those that later releases added are left out where they say nothing."""
+        """Return the manifest as a JSON object. Keys that later releases added are left out where they are empty."""
         derived = {"grid": self.grid and self.grid.texts, "driver": "{}.{}".format(*self.driver)}
         fields = asdict(self, filter=lambda key, value: bool(value) or key.name not in _OPTIONAL)
         return {"format": MANIFEST_FORMAT, **fields, "params": params_as_json(self.params), **derived}
@@ -107,7 +107,11 @@ class Manifest:
 
 @frozen(eq=False)
 class Program:
-    """PTX text, ours or anyone's. `source` names it in errors."""
+    """A PTX module as text, from `Kernel.build` or from any other compiler.
+
+    `source` names it in errors. A built program also has its `manifest`, and `origins`, which maps line numbers of the
+    PTX to lines of Python.
+    """
 
     ptx: str = field(converter=clean_text, repr=False)
     source: str = "<ptx>"
@@ -116,20 +120,22 @@ class Program:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Program":
+        """Return the program in a PTX file."""
         return cls(read_text(Path(path), "replace"), str(path))
 
     @cached_property
     def module(self) -> nodes.Module:
+        """The syntax tree, which is parsed on first use."""
         return parse(self.ptx, self.source)
 
     @cached_property
     def target(self) -> Target:
-        """PTX for a GPU older than any that ptxgen knows counts as PTX for the oldest."""
+        """The target that the PTX names. Any target older than sm_75 counts as sm_75."""
         name = self.manifest.target if self.manifest else self.module.target
         return TARGETS[0] if re.fullmatch(r"sm_([1-6]\d|7[02])", name) else target_named(name)
 
     def with_line_info(self) -> "Program":
-        """The same program with `.loc` lines, so that profilers show the Python source."""
+        """Return the same program with `.loc` lines, so that profilers show the Python source."""
         if not self.origins or self.has_line_info:
             return self
         ptx, origins = add_line_info(self.ptx, self.origins)
@@ -140,7 +146,7 @@ class Program:
         return re.search(r"^[ \t]*\.file\b", self.ptx, re.MULTILINE) is not None
 
     def entry(self, name: str | None = None) -> nodes.Function:
-        """The kernel of that name, or the only one."""
+        """Return the kernel of that name or, without a name, the module's only kernel."""
         entries = self.module.entries
         if name is None:
             if len(entries) != 1:
@@ -152,7 +158,7 @@ class Program:
         return entries[name]
 
     def explain(self, log: str) -> str:
-        """A log of ptxas or of the driver's JIT, with the PTX and the Python line above each message about one."""
+        """Return a log of ptxas or of the driver, with the PTX and Python lines that its messages refer to."""
         lines = self.ptx.split("\n")
 
         def quoted(found: re.Match[str]) -> str:
@@ -171,7 +177,7 @@ class Program:
         return {}
 
     def reachable(self, entry: nodes.Function) -> list[nodes.Function | nodes.Variable]:
-        """A kernel, and the functions and variables in memory that it names, or that those do."""
+        """Return a kernel, and every function and variable in memory that it names directly or indirectly."""
         if entry.name not in self._reachable:
             found: list[nodes.Function | nodes.Variable] = [entry]
             seen = {id(entry)}
@@ -192,13 +198,13 @@ class Program:
                 yield from map(scope.find, nodes.names_in(statement))
 
     def shared_variables(self, entry: nodes.Function) -> list[nodes.Variable]:
-        """The shared variables that a kernel can reach, with those of dynamic size last."""
+        """Return the shared variables that a kernel can reach, with those of dynamic size last."""
         used = [item for item in self.reachable(entry) if isinstance(item, nodes.Variable) and item.space == "shared"]
         # Dynamic variables all start at one address, which the most demanding of them sets.
         return sorted(used, key=lambda variable: (None in variable.dims, -variable.alignment))
 
     def quote(self, instruction: nodes.Instruction) -> str:
-        """Where a parsed instruction stands in the PTX and, if we built it, in the Python."""
+        """Return an instruction's place and text for an error, after its Python line if that is known."""
         return self.quote_line(instruction.line, format_instruction(instruction))
 
     def quote_line(self, line: int, text: str) -> str:

@@ -25,7 +25,7 @@ class Symbol:
 
     @cached_property
     def key(self) -> tuple[int, str]:
-        """Differs between the equal names of two scopes."""
+        """A value that identifies the symbol, and differs between equal names that are declared in two scopes."""
         name, _, component = self.name.partition(".")
         return id(self.declaration), f"{name}.{_COMPONENTS.get(component, component)}"
 
@@ -75,7 +75,7 @@ class Scope:
 
 
 def walk(module: Scope, function: nodes.Function) -> Iterator[tuple[nodes.Statement, Scope]]:
-    """The statements of a function in order, nested blocks flattened, each with the names that it sees."""
+    """Yield a function's statements in order, with nested blocks flattened, each with the scope that it sees."""
 
     def visit(block: nodes.Block, parent: Scope) -> Iterator[tuple[nodes.Statement, Scope]]:
         scope = Scope(block.statements, parent)

@@ -1,4 +1,4 @@
-"""A tensor map apart from its array: what a kernel declares in its manifest, and the rules that need no array."""
+"""The description of a tensor map without its array, as a manifest holds it, and the rules that it must keep."""
 
 import numbers
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ MAX_RANK = 5
 SWIZZLES = 0, 32, 64, 128
 L2_PROMOTIONS = 0, 64, 128, 256
 FILLS = "zero", "nan"
-"""In these three, a choice's position is the driver's code for it."""
+"""The choices of fill. As for the swizzle and the L2 promotion, a choice's position is the driver's code for it."""
 ANY_FILL = "any"
 """Describes a map whose fill the kernel leaves to its caller. A launch that makes the map fills with zeros."""
 
@@ -53,7 +53,10 @@ class MapDescription:
         padded: object = False,
         rank: int | None = None,
     ) -> "MapDescription":
-        """A description from a user's values, or an error that names the broken rule. `rank` defaults to the box's."""
+        """Return the description for a user's values, or raise an error that names the broken rule.
+
+        `rank` defaults to the number of the box's axes.
+        """
         require(element in TYPES, f"an element is one of PTX's types, not {element!r}")
         require(8 <= TYPES[element].bits <= 64, f"an element has 1 to 8 bytes, which {element} does not")
         if rank is None:

@@ -21,14 +21,14 @@ COMMON_NEEDS = {
     "param::func": since("8.3"),
     "L2::cache_hint": since("7.4", 80),
 }
-"""What these qualifiers need, in any form that does not say otherwise."""
+"""The targets and versions that these qualifiers need, in any form that does not say otherwise."""
 
 _FORMATS = frozenset("ue4m3 u4 s4 u2 s2 b1 b8x16 b6x16_p32 b4x16_p64".split())
 
 
 @cache
 def role(qualifier: str) -> str | None:
-    """Qualifiers may come in any order, but those that share a role are told apart by theirs."""
+    """Return a qualifier's role, such as "type". Order matters only among qualifiers that share a role."""
     if qualifier in TYPES or qualifier in _FORMATS:
         return "type"
     if qualifier in ("and", "xor", "popc"):
@@ -37,7 +37,7 @@ def role(qualifier: str) -> str | None:
 
 
 class Group(NamedTuple):
-    """One place in a spelling. An empty choice means that it may be left out."""
+    """The alternatives for one qualifier of a spelling. An empty choice means that it may be left out."""
 
     choices: tuple[str, ...]
 
@@ -67,7 +67,7 @@ class Variant:
     form: "Form" = field(repr=False)
     name: str
     qualifiers: tuple[str, ...]
-    """What follows the name."""
+    """The words of the spelling that follow the instruction's name."""
     results: dict[str, Slot]
     sources: dict[str, Slot]
     extras: frozenset[str]
@@ -88,7 +88,7 @@ class Variant:
 
     @property
     def title(self) -> str:
-        """The spelling, with those operands that make it need more."""
+        """The spelling as errors give it, with any optional operand that needs a later target or version."""
         return self.spelling + "".join(f" with {extra}" for extra in sorted(self.extras & self.form.also.keys()))
 
 
@@ -132,12 +132,12 @@ class Form:
 
     @property
     def reach(self) -> Needs:
-        """Where any of its spellings exists: what the plainest of them needs."""
+        """The targets and versions on which any of the form's spellings exists, which are those of its plainest."""
         first = tuple(filter(None, (group.choices[0] for group in self.groups)))
         return reduce(operator.or_, (next(self.variants(name, first)).needs for name in self.names))
 
     def describe(self) -> list[str]:
-        """Where it exists, and what asks for more."""
+        """Return lines for the reference: where the form exists, and which qualifiers need more than that."""
         more: dict[str, list[str]] = {}
         for words, needs in self.conditions:
             if (both := self.reach & needs) is not self.reach and both.floors:
@@ -145,11 +145,11 @@ class Form:
         return [self.reach.describe(), *(f"{', '.join(words)}: {where}" for where, words in more.items())]
 
     def choices(self) -> Iterator[tuple[str, tuple[str, ...]]]:
-        """Each name with each list of qualifiers."""
+        """Yield every spelling of the form, as a name and its qualifiers."""
         return ((name, qualifiers) for name in self.names for qualifiers in _spell(self.groups))
 
     def arrange(self, qualifiers: Sequence[str]) -> tuple[str, ...] | None:
-        """The qualifiers in this form's order, or None if they do not spell it."""
+        """Return the qualifiers in this form's order, or None if they are no spelling of it."""
         if not self.words.issuperset(qualifiers) or "full" in qualifiers[1:]:  # ptxas reads div.full as one word.
             return None
         chosen = [""] * len(self.groups)
@@ -177,7 +177,7 @@ class Form:
 
 @frozen(init=False, eq=False)
 class Family:
-    """Forms that do one thing. `also` is added to each form's."""
+    """Forms that do one thing, with a title and a summary for the reference. `also` is added to each form's own."""
 
     title: str
     summary: str

@@ -26,6 +26,6 @@ _NAME = re.compile(rf"(?:{_BRANDS})*({'|'.join(sorted(GPUS, key=len, reverse=Tru
 
 
 def capability_of(name: str) -> int | None:
-    """`name` is in lower case and unspaced, and may be as long as nvidia-smi gives it."""
+    """Return a GPU's compute capability. `name`, in lower case and without spaces, may be as long as nvidia-smi's."""
     found = _NAME.fullmatch(name) if len(name) < 80 else None
     return GPUS[found[1]] if found else None

@@ -11,10 +11,13 @@ from ptxgen.isa.targets import TARGETS, Target, Version, get_target, target_for_
 
 @frozen(eq=False)
 class Needs:
-    """`a & b` needs both, and `a | b` either. There is one instance for each value."""
+    """The targets that have a feature, each with its lowest version. `a & b` needs both, and `a | b` either.
+
+    Equal values are one instance, so `is` compares them.
+    """
 
     floors: Mapping[Target, Version]
-    """The feature's own lowest version, which may lie below the target's."""
+    """For each target that has the feature, its lowest version there, which may lie below the target's own."""
 
     @property
     def ptx(self) -> Version:
@@ -55,7 +58,7 @@ class Needs:
         return f"{self.where()}, PTX {self.ptx}{''.join(later)}"
 
     def where(self) -> str:
-        """The targets, in words."""
+        """Return the targets in words, for a message."""
         left = list(self.floors)
         if left == [target for target in TARGETS if target.sm >= left[0].sm]:
             return f"{left[0]} or later"
@@ -93,19 +96,22 @@ def _both(a: Needs, b: Needs) -> Needs:
 
 @cache
 def since(ptx: str, sm: int = 75) -> Needs:
-    """On every target from `sm` on."""
+    """Return the needs of a feature that every target from `sm` on has."""
     return _needs({target: Version.parse(ptx) for target in TARGETS if target.sm >= sm})
 
 
 @cache
 def only(ptx: str, names: str) -> Needs:
-    """On the named targets. As in the manual, "103f" takes in the "a" and "f" targets of its family from sm_103 on."""
+    """Return the needs of a feature that only the named targets have.
+
+    As in the manual, "103f" includes the "a" and "f" targets of its family from sm_103 on.
+    """
     chosen = {member for name in names.split() for member in _members(get_target(f"sm_{name}"))}
     return _needs({target: Version.parse(ptx) for target in TARGETS if target in chosen})
 
 
 EVERYWHERE = since("6.3")
-"""sm_75 needs PTX 6.3, so that is the floor of all that is older."""
+"""The needs of a feature that every target has. sm_75 needs PTX 6.3, so older features count as 6.3 too."""
 AMPERE = since("7.0", 80)
 HOPPER = since("7.8", 90)
 BLACKWELL = only("8.6", "100f 110f 120f")

@@ -56,13 +56,13 @@ class Value:
     constant_only: bool = False
     takes_constant: bool = True
     variable: str | None = None
-    """Its letter, if the spelling gives the type."""
+    """The letter of its type variable, such as "T", if the spelling gives the type."""
     selector: str | None = None
     """The key in `SELECTORS` of what may follow the register's name."""
     negatable: bool = False
 
     def refusal(self, constant: object) -> str | None:
-        """Why a constant cannot stand here, to complete the sentence "operand x ..."."""
+        """Return why a constant cannot stand here, to complete the sentence "operand x ...", or None if it can."""
         allowed = self.allowed
         if allowed is None or constant in allowed:
             return None
@@ -79,7 +79,7 @@ class Values:
 
 @frozen
 class Either:
-    """The `d|p` of `setp` and `shfl`."""
+    """Two results joined by a bar: the `d|p` of `setp` and `shfl`."""
 
     items: tuple[Value, ...]
 
@@ -89,9 +89,9 @@ class Memory:
     space: str
     """A state space, "shared::cluster", "generic" or "tmem"."""
     alignment: int | str = 1
-    """In bytes, or the name of the operand that gives it."""
+    """The alignment in bytes, or the name of the operand that gives it."""
     holds: Value | None = None
-    """What a load, store or atomic moves."""
+    """The element that a load, a store or an atomic moves."""
 
 
 @frozen
@@ -102,7 +102,7 @@ class Tensor:
 @frozen
 class Name:
     kind: str
-    """Of a "variable", a "label" or the "sink"."""
+    """What is named: a "variable", a "label" or the "sink"."""
 
 
 Slot = Value | Values | Either | Memory | Tensor | Name
@@ -116,7 +116,7 @@ class Signature(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """All that the notation can ask of a spelling."""
+    """The properties of a spelling that its operands can depend on."""
 
     types: tuple[str, ...]
     spaces: tuple[str, ...]
@@ -133,7 +133,7 @@ _NAMES = {"&": "variable", "label": "label", "_": "sink"}
 
 
 def space_of(qualifier: str) -> str | None:
-    """The state space that a qualifier names. Of the sub-spaces, only the cluster's has addresses of its own."""
+    """Return the state space that a qualifier names. Of the sub-spaces, only the cluster's has its own addresses."""
     space = qualifier.partition("::")[0]
     return None if space not in SPACES else qualifier if qualifier == "shared::cluster" else space
 
@@ -146,12 +146,12 @@ def count_of(qualifier: str) -> tuple[str, int] | None:
 
 @cache
 def conditions(notation: str) -> dict[str, str]:
-    """For each qualifier that brings an operand with it, the name of that operand."""
+    """Return each qualifier that brings an operand with it, with the name of that operand."""
     return {word: name for name, word in re.findall(r"(\w+):[^,?=]*\?([\w:]+)", notation)}
 
 
 def signatures(notation: str, qualifiers: Sequence[str]) -> list[Signature]:
-    """The operand lists of one spelling, the shortest first."""
+    """Return the operand lists that one spelling takes, the shortest first."""
     facts = Facts(
         tuple(q for q in qualifiers if q in TYPES),
         tuple(filter(None, map(space_of, qualifiers))),

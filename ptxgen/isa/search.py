@@ -7,7 +7,7 @@ from ptxgen.isa.rows import FAMILIES
 
 
 def search(parts: Sequence[str]) -> Iterator[tuple[Family, Form]]:
-    """The rows that have each part in some spelling. Case is ignored."""
+    """Yield the rows that have every one of `parts` in some spelling, ignoring case."""
     wanted = [part.lower().strip(".").split(".") for part in parts]
     for family in FAMILIES:
         for form in family.forms:
@@ -18,7 +18,10 @@ def search(parts: Sequence[str]) -> Iterator[tuple[Family, Form]]:
 
 
 def _contains(chain: list[list[str]], words: list[str]) -> bool:
-    """One word may stand anywhere in a qualifier. Several must follow each other, and the last may be cut short."""
+    """Return whether the words occur. One may stand anywhere in a qualifier; several must be consecutive qualifiers.
+
+    The last of several may be cut short.
+    """
     if len(words) == 1:
         return bool(words[0]) and any(words[0] in choice for choices in chain for choice in choices)
     matched = {0}

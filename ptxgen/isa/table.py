@@ -13,12 +13,12 @@ from ptxgen.isa.targets import Target
 _LONGEST_NAME = 6
 _MOST_QUALIFIERS = 24
 _ADRIFT = ("sp", "sp::ordered_metadata", "noComplete", "sync")
-"""These end a name, but ptxas takes them anywhere among its qualifiers."""
+"""Words that end an instruction's name in the table, but that ptxas takes anywhere among its qualifiers."""
 
 
 @cache
 def instructions() -> dict[str, list[tuple[Family, Form]]]:
-    """The rows of each instruction, by its name."""
+    """Return the rows of each instruction, by its name."""
     rows: dict[str, list[tuple[Family, Form]]] = {}
     for family in FAMILIES:
         for form in family.forms:
@@ -28,7 +28,7 @@ def instructions() -> dict[str, list[tuple[Family, Form]]]:
 
 
 def _readings(spelling: str) -> Iterator[tuple[str, Form, list[str]]]:
-    """Each row whose name the spelling starts with, the longest names first, and the words that follow."""
+    """Yield each row whose name starts the spelling, the longest names first, with the words that follow the name."""
     words = spelling.split(".")[:_MOST_QUALIFIERS]
     for length in range(min(len(words), _LONGEST_NAME), 0, -1):
         start, rest = ".".join(words[:length]), words[length:]
@@ -78,7 +78,7 @@ def nearest_spelling(spelling: str) -> str | None:
 
 
 def _repair(form: Form, words: list[str]) -> tuple[float, list[str]]:
-    """The spelling of a form that keeps most of `words`, and a cost for what it changes. Types are changed last."""
+    """Return the cost and the qualifiers of the form's spelling that keeps most of `words`. Types change last."""
     chosen, strays = [""] * len(form.groups), []
     for word in words:
         place = next((i for i, group in enumerate(form.groups) if not chosen[i] and word in group.words), None)

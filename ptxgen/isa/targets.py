@@ -12,7 +12,7 @@ from ptxgen.isa.gpus import GPUS, capability_of
 
 WARP_SIZE = 32
 MAX_CLUSTER = 8
-"""The most blocks that every GPU with clusters can run in one."""
+"""The largest cluster, in blocks, that every GPU with clusters can run."""
 
 Dim3 = tuple[int, int, int]
 Dims = int | Sequence[int]
@@ -31,7 +31,7 @@ class Version(NamedTuple):
 
     @property
     def cuda(self) -> tuple[int, int]:
-        """The release of CUDA whose driver first compiles it."""
+        """The first release of CUDA whose driver compiles this version."""
         return self.major + 4, self.minor + (self.major == 8 and self.minor > 5) - 3 * (self.major == 6)
 
     def __str__(self) -> str:
@@ -50,14 +50,17 @@ def parse_version(text: str) -> Version:
 
 @frozen(cache_hash=True)
 class Target:
-    """A `.target`. Plain ones run on later GPUs too, `f` ones within their family, and `a` ones on one chip."""
+    """A PTX `.target`, such as sm_90a, with the limits of its GPUs.
+
+    PTX for a plain target runs on later GPUs too, for an `f` target within its family, and for an `a` one on that chip.
+    """
 
     sm: int
     suffix: str
     ptx: Version
     """The lowest `.version` that knows this target."""
     max_shared: int
-    """Static plus dynamic shared memory of one block, in bytes."""
+    """The most shared memory of one block, static and dynamic together, in bytes."""
     threads_per_sm: int
     blocks_per_sm: int
 
@@ -67,23 +70,26 @@ class Target:
 
     @property
     def name(self) -> str:
+        """The name as PTX spells it, such as "sm_120a"."""
         return f"sm_{self.sm}{self.suffix}"
 
     @property
     def family(self) -> int:
+        """The first compute capability of the target's family, such as 100 for sm_103."""
         return self.sm // 10 * 10
 
     @property
     def max_static_shared(self) -> int:
+        """The most static shared memory of one block, in bytes."""
         return self.max_shared if self.suffix == "a" else 48 << 10
 
     @property
     def richness(self) -> tuple[int, int]:
-        """Of two targets that run on one GPU, the greater can use more of it."""
+        """A key to sort by: of two targets that run on one GPU, the greater can use more of its features."""
         return ("", "f", "a").index(self.suffix), self.sm
 
     def runs_on(self, gpu: "Target") -> bool:
-        """Whether PTX written for this target can be assembled for `gpu`."""
+        """Return whether PTX written for this target can be assembled for `gpu`."""
         if self.suffix == "a":
             return self == gpu
         return gpu.sm >= self.sm and (self.suffix == "" or gpu.family == self.family)
@@ -137,7 +143,10 @@ def lowest_version(name: str, target: Target) -> Version:
 
 
 def get_target(target: Target | str) -> Target:
-    """As people type it: sm_120a, SM120A, 12.0a, or a GPU such as "RTX 5090", which stands for its richest target."""
+    """Return the target for a name as people type it: sm_120a, SM120A, 12.0a, or a GPU such as "RTX 5090".
+
+    A GPU stands for the richest target that it runs.
+    """
     if isinstance(target, Target):
         return target
     typed = re.sub(r"[\s_-]", "", str(target).lower())
@@ -153,7 +162,7 @@ def get_target(target: Target | str) -> Target:
 
 
 def target_for_gpu(sm: int) -> Target | None:
-    """The richest target that a GPU of this compute capability runs, even if the GPU is newer than the table."""
+    """Return the richest target that a GPU of this compute capability runs, even if it is newer than the table."""
     if exact := _BY_ANY_NAME.get(f"sm_{sm}a"):
         return exact
     usable = [t for t in TARGETS if t.sm <= sm and (t.suffix == "" or (t.suffix == "f" and t.sm // 10 == sm // 10))]

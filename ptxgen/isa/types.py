@@ -13,9 +13,11 @@ class _Named(type):
 
 
 class Scalar(metaclass=_Named):
+    """The base class of the PTX types."""
+
     kind: ClassVar[Kind]
     bits: ClassVar[int]
-    """The width of its register."""
+    """The width in bits of a register of this type."""
     element: "ClassVar[type[Scalar]]"
     lanes: ClassVar[int]
     """A packed type holds `lanes` of its `element`, the first in the lowest bits."""
@@ -49,7 +51,7 @@ class f64(Scalar, kind="float", bits=64): ...
 class f16x2(Scalar, kind="float", bits=32, of=f16, lanes=2): ...
 
 DECLARABLE = frozenset(TYPES)
-"""The types above can declare a register or a variable. The others exist in instructions alone, and live in bits."""
+"""The types above, which can declare a register or a variable. The others are held in registers of a bit type."""
 
 class bf16(Scalar, kind="float", bits=16): ...
 class tf32(Scalar, kind="float", bits=32): ...
@@ -92,7 +94,7 @@ _SIZED: dict[tuple[Kind, int], Type] = {(t.kind, t.bits): t for t in TYPES.value
 
 
 def sized(kind: Kind, bits: int) -> Type:
-    """The integer or bit type of a width."""
+    """Return the integer or bit type of that kind and width."""
     return _SIZED[kind, bits]
 
 
@@ -101,12 +103,12 @@ def packed(element: Type, lanes: int) -> Type | None:
 
 
 def raw(type_: Type) -> Type:
-    """The untyped register that holds a value of this type."""
+    """Return the bit type of the register that holds a value of this type."""
     return pred if type_ is pred else sized("bits", type_.bits)
 
 
 def plain(type_: Type) -> Type:
-    """The type that `ld`, `st`, `mov` and `selp` spell: packed and narrow values move as bits."""
+    """Return the type that `ld`, `st`, `mov` and `selp` spell for a value: packed and narrow values move as bits."""
     return raw(type_) if type_.kind in ("float", "packed") and type_ not in (f32, f64) else type_
 
 
@@ -115,13 +117,13 @@ def is_integer(type_: Type) -> bool:
 
 
 def integer_range(type_: Type) -> range:
-    """The Python integers that a type holds. Bit types take both readings."""
+    """Return the Python integers that a type holds. A bit type takes both the signed and the unsigned ones."""
     half = 1 << (type_.bits - 1)
     return range(0 if type_.kind in ("unsigned", "pred") else -half, half if type_.kind == "signed" else 2 * half)
 
 
 def fits(register: Type, operand: Type, *, or_wider: bool = False) -> bool:
-    """PTX's rule for a register in an operand's place. `ld`, `st` and `cvt` also take wider registers."""
+    """Return whether PTX allows a register's type for an operand. `ld`, `st` and `cvt` also take wider registers."""
     if register is operand:
         return True
     if register.bits != operand.bits and not (or_wider and register.bits > operand.bits):

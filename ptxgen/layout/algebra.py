@@ -19,7 +19,7 @@ _Leaves = list[tuple[Index, Index]]
 
 
 def _by_mode(operation: Callable[[Layout, Tiler], Layout], layout: Layout, tiler: Tiler) -> Layout:
-    """Apply an operation on two layouts to a layout and any tiler."""
+    """Apply an operation that takes two layouts to a layout and any tiler, mode by mode."""
     if tiler is None:
         return layout
     if isinstance(tiler, list):
@@ -34,7 +34,10 @@ def _by_mode(operation: Callable[[Layout, Tiler], Layout], layout: Layout, tiler
 
 @checked(InputError)
 def coalesce(layout: Layout, profile: int | tuple[Tiler, ...] | None = 1) -> Layout:
-    """The same function of one index, in the fewest leaves. A tuple as `profile` keeps its modes apart."""
+    """Return the layout with the fewest leaves that maps each single index to the same offset.
+
+    With a tuple as `profile`, each of that many first modes is coalesced on its own.
+    """
     if isinstance(profile, tuple):
         return _by_mode(lambda mode, _: coalesce(mode), layout, profile)
     leaves: _Leaves = []
@@ -54,7 +57,7 @@ def composition(outer: Layout, inner: Tiler) -> Layout: ...
 def composition(outer: Swizzle | SwizzledLayout, inner: Tiler) -> SwizzledLayout: ...
 @checked(InputError)
 def composition(outer: Layout | Swizzle | SwizzledLayout, inner: Tiler) -> Layout | SwizzledLayout:
-    """The layout that maps `i` to `outer(inner(i))`, in the shape of `inner`."""
+    """Return the layout that maps `i` to `outer(inner(i))`. It has the shape of `inner`."""
     if isinstance(outer, Swizzle):
         return SwizzledLayout(outer, inner)
     if isinstance(outer, SwizzledLayout):
@@ -100,7 +103,7 @@ def _compose(outer: Layout, inner: Layout) -> Layout:
 
 
 def _by_stride(layout: Layout, what: str) -> list[tuple[int, int, int]]:
-    """The stride, the extent and the weight in an index of each leaf that moves."""
+    """Return the stride, extent and weight in an index of each leaf that changes the offset, sorted by stride."""
     if not all(is_static(value) and value >= 0 for leaf in layout.leaves for value in leaf):
         raise InputError(f"The {what} of {layout} needs extents and strides that are constants, from 0 up.")
     weights = flatten(Layout(layout.shape).stride)
@@ -110,7 +113,7 @@ def _by_stride(layout: Layout, what: str) -> list[tuple[int, int, int]]:
 
 @checked(InputError)
 def complement(layout: Layout, size: Index = 1) -> Layout:
-    """The ascending offsets at which copies of a layout fill the gaps in it, and then at least `size` offsets."""
+    """Return the layout of ascending offsets at which copies of `layout` fill its gaps and cover at least `size`."""
     leaves: _Leaves = []
     span = 1
     for stride, extent, _ in _by_stride(layout, "complement"):
@@ -123,7 +126,7 @@ def complement(layout: Layout, size: Index = 1) -> Layout:
 
 @checked(InputError)
 def right_inverse(layout: Layout) -> Layout:
-    """The largest layout with `layout(result(i)) == i`."""
+    """Return the largest layout with `layout(result(i)) == i`."""
     leaves, span = [], 1
     for stride, extent, weight in _by_stride(layout, "inverse"):
         if stride == span:
@@ -134,7 +137,7 @@ def right_inverse(layout: Layout) -> Layout:
 
 @checked(InputError)
 def left_inverse(layout: Layout) -> Layout:
-    """A layout with `result(layout(i)) == i`."""
+    """Return a layout with `result(layout(i)) == i`."""
     moving = _by_stride(layout, "inverse")
     strides = [1, *(stride for stride, _, _ in moving)]
     apart = all(
@@ -150,13 +153,16 @@ def left_inverse(layout: Layout) -> Layout:
 
 @checked(InputError)
 def logical_divide(layout: Layout, tiler: Tiler) -> Layout:
-    """Each divided mode becomes (within a tile, which tile). The last tile may reach past the end."""
+    """Return the layout cut into tiles: each divided mode becomes (position in the tile, index of the tile).
+
+    The last tile may reach past the end.
+    """
     return _by_mode(lambda mode, tile: _compose(mode, Layout.of(tile, complement(tile, mode.size))), layout, tiler)
 
 
 @checked(InputError)
 def logical_product(layout: Layout, tiler: Tiler) -> Layout:
-    """Each multiplied mode becomes (within the block, which copy), with the copies laid out as the tiler."""
+    """Return the layout repeated as the tiler says: each mode becomes (position in the block, index of the copy)."""
 
     def multiply(block: Layout, copies: Layout) -> Layout:
         gaps = complement(block, block.size * copies.cosize)
@@ -175,13 +181,13 @@ def _zipped(split: Layout, tiler: Tiler) -> Layout:
 
 @checked(InputError)
 def zipped_divide(layout: Layout, tiler: Tiler) -> Layout:
-    """`logical_divide`, regrouped as (a tile, which tile)."""
+    """Return `logical_divide` regrouped into two modes: (position in the tile, index of the tile)."""
     return _zipped(logical_divide(layout, tiler), tiler)
 
 
 @checked(InputError)
 def zipped_product(layout: Layout, tiler: Tiler) -> Layout:
-    """`logical_product`, regrouped as (the block, which copy)."""
+    """Return `logical_product` regrouped into two modes: (position in the block, index of the copy)."""
     return _zipped(logical_product(layout, tiler), tiler)
 
 
@@ -194,11 +200,11 @@ def _product_by_mode(block: Layout, copies: Layout, order: int) -> Layout:
 
 @checked(InputError)
 def blocked_product(block: Layout, copies: Layout) -> Layout:
-    """Along each mode, one block after another."""
+    """Return `block` repeated as `copies` says, with whole blocks one after another along each mode."""
     return _product_by_mode(block, copies, 1)
 
 
 @checked(InputError)
 def raked_product(block: Layout, copies: Layout) -> Layout:
-    """Along each mode, the copies' elements in turn."""
+    """Return `block` repeated as `copies` says, with the copies' elements interleaved along each mode."""
     return _product_by_mode(block, copies, -1)

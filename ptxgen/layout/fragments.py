@@ -7,7 +7,7 @@ from ptxgen.layout.layout import Layout
 
 
 def operand(rows: int, depth: int, per_register: int) -> Layout:
-    """A group has a row of every eight, and its members take a register each in turn."""
+    """Return the layout of A or B. Each group holds one row of every eight, and its members take registers in turn."""
     run = per_register * rows
     return Layout(((4, 8), (per_register, rows // 8, depth // (4 * per_register))), ((run, 1), (rows, 8, 4 * run)))
 
@@ -17,7 +17,7 @@ def accumulator(rows: int, columns: int = 8) -> Layout:
 
 
 def metadata(groups: int, *, wide: bool) -> Layout:
-    """For selector 0, of the nibbles that place a sparse A's elements. Lanes that it passes over repeat others."""
+    """Return the layout of the nibbles that place a sparse A's elements, for selector 0. Unused lanes repeat others."""
     if wide:
         return Layout((((groups // 4, 16 // groups), 8), (4, 2)), (((64, 0), 1), (16, 8)))
     return Layout((((2, groups // 8, 16 // groups), 8), 8), (((8, 128, 0), 1), 16))

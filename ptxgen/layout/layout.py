@@ -33,9 +33,11 @@ def _as_nested(given: Any) -> Nested:
 
 @frozen(repr=False)
 class Layout:
-    """One index into a nested mode counts with the leftmost extent fastest, and the rightmost never wraps.
+    """A function from coordinates to offsets, as in CuTe: a nested `shape`, and a `stride` of the same form.
 
-    The stride defaults to the compact one in that order. An extent or a stride may be a register.
+    A mode is one entry of the shape, and a leaf is one extent with its stride. A single index into a nested mode counts
+    with the leftmost extent fastest, and the rightmost never wraps. The stride defaults to the compact one in that
+    order. An extent or a stride may be a register.
     """
 
     _MADE_BY = "Layout(shape, stride)"
@@ -55,35 +57,39 @@ class Layout:
 
     @classmethod
     def of(cls, *modes: "Layout") -> "Layout":
-        """The layout that has these modes."""
+        """Return the layout whose modes are these layouts."""
         if not all(isinstance(mode, Layout) for mode in modes):
             raise InputError(f"Layout.of takes a Layout for each mode, as Layout.of(a, b); not {modes}.")
         return cls(tuple(mode.shape for mode in modes), tuple(mode.stride for mode in modes))
 
     @classmethod
     def of_leaves(cls, leaves: Sequence[tuple[Index, Index]]) -> "Layout":
+        """Return the flat layout of these pairs of an extent and a stride."""
         return cls(*leaves[0]) if len(leaves) == 1 else cls(*zip(*leaves, strict=True)) if leaves else cls(1, 0)
 
     @property
     def leaves(self) -> list[tuple[Index, Index]]:
-        """Each extent with its stride."""
+        """Every extent with its stride, in order and without nesting."""
         return list(zip(flatten(self.shape), flatten(self.stride), strict=True))
 
     @property
     def size(self) -> Index:
+        """The number of coordinates, which is the product of the extents."""
         return product(self.shape)
 
     @property
     def cosize(self) -> Index:
-        """One past the last offset."""
+        """The offset of the last coordinate, plus one."""
         return sum((extent - 1) * stride for extent, stride in self.leaves) + 1
 
     @property
     def modes(self) -> tuple["Layout", ...]:
+        """The layout of each top-level mode."""
         return tuple(map(Layout, self.shape, self.stride)) if isinstance(self.shape, tuple) else (self,)
 
     @property
     def rank(self) -> int:
+        """The number of top-level modes."""
         return len(self.modes)
 
     def __getitem__(self, mode: int) -> "Layout":
@@ -95,7 +101,7 @@ class Layout:
         return iter(self.modes)
 
     def __call__(self, *coordinate: Nested) -> Index:
-        """The offset at a coordinate for each mode, or at one index into them all."""
+        """Return the offset at a coordinate, given as an index for each mode or as one index into them all."""
         if len(coordinate) != 1:
             return sum(mode(index) for mode, index in self._paired(coordinate))
         (index,) = coordinate
@@ -120,7 +126,7 @@ class Layout:
         return list(zip(self.modes, coordinate, strict=True))
 
     def slice(self, *coordinate: Nested) -> tuple["Layout", Index]:
-        """The layout of the modes where the coordinate is None, and the offset that the others come to."""
+        """Return the layout of the modes whose coordinate is None, and the offset that the others add up to."""
         kept, offset = self._open(coordinate[0] if len(coordinate) == 1 else coordinate)
         return Layout.of(*kept), offset
 
@@ -132,7 +138,10 @@ class Layout:
 
     @checked(InputError)
     def coordinate(self, offset: Index) -> tuple[Index, ...]:
-        """The inverse, as an index for each mode, of a layout that hits each of its first `size` offsets once."""
+        """Return the coordinate of an offset, as an index for each mode.
+
+        The layout must give each offset below its `size` exactly once.
+        """
         span = 1
         for stride, extent in sorted((stride, extent) for extent, stride in self.leaves):
             if extent > 1 and stride != span:
@@ -153,7 +162,7 @@ class Layout:
 
 
 def fit(offsets: Sequence[int]) -> Layout | None:
-    """The flat layout that gives these offsets in order, if there is one."""
+    """Return the flat layout that gives these offsets in order, or None if there is none."""
     leaves, rest = [], list(offsets)
     while len(rest) > 1:
         run = next((i for i, offset in enumerate(rest) if offset != i * rest[1]), len(rest))

@@ -23,7 +23,7 @@ def is_static(value: Index) -> bool:
 
 
 def equals(value: Index, number: int) -> bool:
-    """Whether that is known now. Comparing a register would emit an instruction."""
+    """Return whether a value is known while building to equal a number. Comparing a register would emit code."""
     return is_static(value) and value == number
 
 
@@ -53,7 +53,7 @@ def ceil_div(size: Index, part: Index) -> Index:
 
 
 def text(nested: Nested) -> str:
-    """As CuTe prints it, with ? for what is known only at run time."""
+    """Return a nested tuple as CuTe prints it, with ? for a value that is known only at run time."""
     if isinstance(nested, tuple):
         return f"({','.join(map(text, nested))})"
     return str(nested) if is_static(nested) else "?"

@@ -11,13 +11,13 @@ from ptxgen.layout.nested import ceil_div
 
 ATOM_ROWS, ATOM_COLUMNS = 128, 4
 PER_WORD = 4
-"""How many neighbouring ue8m0 of a row are packed into one."""
+"""The number of neighbouring ue8m0 scales of a row that are packed into one word."""
 TMA_BYTES = 16
 """Tensor copies need each column of a column-major matrix to be a multiple of this."""
 
 BAND, BANDS = 32, 4
 ATOM = Layout(((BAND, BANDS), ATOM_COLUMNS), ((16, 4), 1))
-"""(row, column) -> byte."""
+"""Maps a row and a column within one atom to the byte that holds its scale."""
 
 
 def atom_count(rows: int, columns: int) -> int:
@@ -25,7 +25,7 @@ def atom_count(rows: int, columns: int) -> int:
 
 
 def interleaved(rows: int, columns: int) -> Layout:
-    """(row, column) -> byte, for a whole matrix."""
+    """Return the layout that maps a row and a column of a whole matrix of scales to its byte."""
     down, across = max(1, ceil_div(rows, ATOM_ROWS)), max(1, ceil_div(columns, ATOM_COLUMNS))
     row, column = ATOM.modes
     return Layout(
@@ -34,10 +34,11 @@ def interleaved(rows: int, columns: int) -> Layout:
 
 
 def band_order(rows: int, warp_rows: int, run: int, *, paired: bool = False) -> Layout:
-    """An order of a tile's rows in which a warp's share has the scales that lie together, so one load brings several.
+    """Return an order of a tile's rows that gives each warp adjacent scales, so that one load brings several.
 
-    A warp takes the same rows of up to four bands, at least a `run` of them from each. `paired` is for the MMA's first
-    operand, where two lanes load for two eights of rows at once: half the bands each, or their banks conflict.
+    A band is 32 rows. A warp takes the same rows of up to four bands, at least a `run` of them from each. `paired` is
+    for the MMA's first operand, where two lanes load the scales of two groups of eight rows at once: each then takes
+    half of the bands, since their banks would conflict otherwise.
     """
     bands = min(BANDS, rows // BAND, warp_rows // run)
     if bands < 2:

@@ -10,7 +10,7 @@ from ptxgen.signatures import checked
 
 @frozen(repr=False)
 class Swizzle:
-    """XORs the `bits` bits that start at bit `base + shift` into those that start at bit `base`."""
+    """A permutation of offsets, which XORs the `bits` bits from bit `base + shift` into those from bit `base`."""
 
     bits: int
     base: int
@@ -23,7 +23,7 @@ class Swizzle:
 
     @property
     def period(self) -> int:
-        """An offset that is a multiple of this may be added before or after it."""
+        """The distance after which the pattern repeats: adding a multiple of it commutes with the swizzle."""
         return 1 << (self.base + self.shift + self.bits) if self.bits else 1
 
     @checked(InputError)
@@ -39,7 +39,7 @@ NO_SWIZZLE = Swizzle(0, 0, 0)
 
 @frozen(repr=False)
 class SwizzledLayout:
-    """A layout, and then a swizzle of its offsets."""
+    """A layout whose offsets then pass through a swizzle. It is called as a `Layout` is."""
 
     swizzle: Swizzle
     layout: Layout

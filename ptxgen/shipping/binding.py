@@ -11,12 +11,12 @@ _BOUND = "entry target ptx_version params arguments block dynamic_shared cluster
 
 
 def ptx_digest(ptx: str) -> str:
-    """The SHA-256 of the text's words joined by single spaces, which line endings and indentation do not change."""
+    """Return the SHA-256 of the text's words joined by single spaces, which ignores line endings and indentation."""
     return _sha256(" ".join(ptx.split()))
 
 
 def manifest_digest(fields: Mapping[str, object]) -> str:
-    """The SHA-256 of what a manifest's JSON says of a launch, whatever its layout and its other keys."""
+    """Return the SHA-256 of the manifest's keys that a launch depends on, whatever its layout and other keys."""
     return _sha256(json.dumps([fields.get(key) for key in _BOUND], sort_keys=True))
 
 

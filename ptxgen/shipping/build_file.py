@@ -15,7 +15,7 @@ _SHARED_KEYS = "targets", "cubin", "header"
 
 
 class Order(NamedTuple):
-    """What to make of one kernel. `name` names its files and its C functions; by default its entry does."""
+    """The files to make of one kernel. `name` names them and its C functions, and defaults to the entry's name."""
 
     name: str | None
     kernel: str

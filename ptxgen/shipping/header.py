@@ -86,7 +86,7 @@ def _manifest(program: Program) -> Manifest:
 
 
 def interface_of(program: Program) -> object:
-    """Programs can share a header if this is equal."""
+    """Return a value that is equal for programs whose C functions are alike, which can therefore share a header."""
     manifest = _manifest(program)
     ranks = tuple(argument.tensor_map and len(argument.tensor_map.box) for argument in manifest.arguments)
     return (
@@ -99,6 +99,7 @@ def interface_of(program: Program) -> object:
 
 
 def c_header(name: str, programs: Sequence[Program]) -> str:
+    """Return a header for one kernel's programs, one for each target, whose C functions start with `name`."""
     programs = sorted(programs, key=lambda program: program.target.richness, reverse=True)
     manifests = list(map(_manifest, programs))
     first, arguments = manifests[0], manifests[0].arguments
@@ -141,7 +142,7 @@ def c_string(text: str) -> str:
 
 
 def _name(argument: Argument) -> str:
-    """The underscore keeps it from being a keyword, a macro or one of our own names."""
+    """Return an argument's name in C. The underscore keeps it from being a keyword, a macro or one of our own names."""
     return f"{argument.name}_"
 
 
@@ -176,7 +177,7 @@ def _start(manifests: Sequence[Manifest]) -> str:
 
 
 def _makers(name: str, manifests: Sequence[Manifest]) -> Iterator[str]:
-    """A function for each described tensor map, which makes it as the loaded variant describes it."""
+    """Yield a C function for each described tensor map, which encodes it as the loaded variant describes it."""
     for versions in zip(*(manifest.arguments for manifest in manifests), strict=True):
         if described := [argument.tensor_map for argument in versions if argument.tensor_map]:
             rows = "\n".join(f"        {{{_description(each)}}}," for each in described)

@@ -26,13 +26,13 @@ class Cubin(NamedTuple):
 
 
 class Shipped(NamedTuple):
-    """A manifest on disk. The files beside it are read only when they are asked for."""
+    """A manifest that was read from disk. The PTX and the cubin beside it are read only when they are asked for."""
 
     path: Path
     manifest: Manifest
     cubin: Cubin | None
     ptx_digest: str | None
-    """None for a manifest that is not bound to its PTX."""
+    """The digest that the PTX must have, or None for a manifest that is not bound to its PTX."""
     is_intact: bool
 
     @property
@@ -60,7 +60,7 @@ class Shipped(NamedTuple):
 
 
 def find(folder: Path, name: str) -> list[Shipped]:
-    """The kernel of that name for each target, from the folder itself and from those of its targets."""
+    """Return the manifests of the kernel of that name, from the folder itself and from its targets' folders."""
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}; give the one that `ptxgen gen` wrote to.")
     paths = [*sorted(folder.glob("*.json")), *sorted(folder.glob("sm_*/*.json"))]
@@ -70,7 +70,7 @@ def find(folder: Path, name: str) -> list[Shipped]:
 
 
 def read_manifest(path: Path) -> Shipped:
-    """Keys that it does not know are passed over, so that a format can gain some."""
+    """Read a manifest file. Unknown keys are ignored, so that later releases can add some."""
     with reading(path, "a JSON manifest") as fields:
         if not isinstance(fields, dict) or "format" not in fields:
             raise InputError(f"This is not a manifest; {_AGAIN}.")

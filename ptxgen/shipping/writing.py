@@ -1,4 +1,4 @@
-"""The files that are made of a kernel."""
+"""The contents of the files that `ptxgen gen` writes for a kernel."""
 
 import hashlib
 import re
@@ -15,7 +15,7 @@ _LONGEST_NAME = 200
 
 
 def files_of(program: Program, path: Path, *, cubin: bool) -> dict[Path, bytes]:
-    """The PTX at `path`, and beside it the manifest and perhaps a cubin.
+    """Return by path the contents of the PTX file at `path`, and of the manifest and perhaps a cubin beside it.
 
     The manifest comes first, so that a writer that is killed never leaves new PTX beside an unbound manifest.
     """
@@ -33,7 +33,7 @@ def files_of(program: Program, path: Path, *, cubin: bool) -> dict[Path, bytes]:
 
 
 def folder_of(name: str, programs: Sequence[Program], *, cubin: bool, header: bool) -> dict[Path, bytes]:
-    """The files of one kernel on several targets, by their paths inside the output folder."""
+    """Return the files of one kernel on several targets, by their paths inside the output folder."""
     files: dict[Path, bytes] = {}
     alike: dict[object, list[Program]] = {}
     for program in sorted(programs, key=lambda program: (program.target.sm, program.target.suffix)):

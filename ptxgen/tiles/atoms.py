@@ -20,7 +20,7 @@ _NAMES = "mma", "mma.sp::ordered_metadata", "mma.sp"
 
 @cache
 def all_spellings() -> tuple[str, ...]:
-    """Those whose C and D are alike, so that they can accumulate."""
+    """Return the spellings of `mma` whose C and D have the same type, so that they can accumulate."""
     forms = dict.fromkeys(form for name in _NAMES for _, form in instructions()[name])
     spellings = (".".join((name, *words)) for form in forms for name, words in form.choices())
     return tuple(spelling for spelling in spellings if not spelling.endswith("f32.f16.f16.f16"))
@@ -52,7 +52,11 @@ def _variant(text: str) -> Variant:
 
 @frozen(slots=False, repr=False)
 class MmaAtom:
-    """Named by its spelling, or by its shape, its input types and whatever else sets it apart: "m16n8k32.e4m3.e5m2"."""
+    """One `mma.sync` instruction, with the layouts of its operands.
+
+    Name it by its full spelling, or by its shape, its input types and whatever else sets it apart, as in
+    "m16n8k16.bf16" or "m16n8k32.e4m3.e5m2". The accumulator is f32 wherever the name leaves that open.
+    """
 
     spelling: str
 
@@ -82,16 +86,17 @@ class MmaAtom:
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        """M, N and K."""
+        """The M, N and K of one instruction."""
         return (16, 16, 4) if self._quartered else tuple(map(int, re.findall(r"\d+", self._instruction_shape)))
 
     @cached_property
     def elements(self) -> dict[str, Element]:
-        """Of "a", "b", "c" and, with block scaling, "scale"."""
+        """The element type of "a", "b", "c" and, with block scaling, "scale"."""
         return dict(zip(("a", "b", "c", "scale"), map(element_of, self._types[1:]), strict=False))
 
     @property
     def is_sparse(self) -> bool:
+        """Whether this is an `mma.sp`, which takes half of A's elements and metadata that places them."""
         return self.spelling.startswith("mma.sp")
 
     @cached_property
@@ -101,15 +106,19 @@ class MmaAtom:
 
     @cached_property
     def groups(self) -> int:
-        """How many scales a row has along K; 0 without block scaling."""
+        """The number of scales that a row has along K, or 0 without block scaling."""
         given = (int(word[-2]) for word in self._words if word.startswith("scale_vec::"))
         return next(given, 1 if self.in_bytes else 2) if "block_scale" in self._words else 0
 
     def per_register(self, operand: str) -> int:
+        """Return how many elements of the operand "a", "b" or "c" one register holds."""
         return 4 if self.in_bytes and operand != "c" else max(1, 32 // bits_in_tile(self.elements[operand]))
 
     def operand(self, name: str) -> tuple[Layout, tuple[int, int]]:
-        """The layout from (lane, value), and the shape, of "a", "b", "c" or "metadata". A sparse A is the kept half."""
+        """Return the layout of "a", "b", "c" or "metadata", and that operand's shape.
+
+        The layout maps (lane, value) to `row + rows * column`. A sparse A has only its kept half of K.
+        """
         m, n, k = self.shape
         if name == "metadata":
             per_register = self.per_register("a")
@@ -129,7 +138,7 @@ class MmaAtom:
 
     @cached_property
     def call(self) -> tuple[str, str, dict[str, Any]]:
-        """The builder's method, its first argument and its qualifiers."""
+        """The name of the builder's method for this instruction, its first argument, and its keywords."""
         variant, options = _variant(self.spelling), dict[str, Any]()
         for word in self._words:
             if not role(word) and word not in ("sync", "aligned", "block_scale", self._instruction_shape):

@@ -29,7 +29,7 @@ _CP_ASYNC = "cp.async.commit_group"
 @checked(BuildError)
 @frozen
 class TiledCopy:
-    """How `threads` threads share the copying of a tile. Those that the partition has no use for stay idle."""
+    """The plan by which `threads` threads share the copying of a tile. Any beyond the partition's stay idle."""
 
     partition: Partition
     threads: int
@@ -40,9 +40,10 @@ class TiledCopy:
 
     @classmethod
     def of(cls, threads: Layout, values: Layout, shape: Shape | None = None) -> "TiledCopy":
-        """`threads` maps a place in a grid to a thread, and `values` a place in its cell to a value, as in CuTe.
+        """Return the copy in which a grid of threads each move a small block of values, as in CuTe.
 
-        The grid is repeated over `shape`.
+        `threads` maps a place in the grid to a thread's number, and `values` a place in the block to a value's. The
+        pattern is repeated to cover `shape`.
         """
         cells = raked_product(threads, values)
         if cells.rank != 2 or (inverse := right_inverse(cells)).size != cells.size:
@@ -55,9 +56,9 @@ class TiledCopy:
     def row_major(
         cls, element: Any, shape: Shape, threads: int, vector: int | None = None, across: int = 0
     ) -> "TiledCopy":
-        """Neighbouring threads take neighbouring runs of `vector` elements of a row; by default of 16 bytes.
+        """Return the copy in which neighbouring threads move neighbouring runs of a row, which coalesces.
 
-        As many as can share a row, or up to `across`.
+        A run is `vector` elements, by default 16 bytes. As many threads as possible share a row, or at most `across`.
         """
         (rows, columns), bits = static_shape(shape), bits_in_tile(element_of(element))
         if threads < 1:
@@ -68,26 +69,31 @@ class TiledCopy:
         return cls(cls.of(grid, Layout((1, vector)), shape).partition, threads)
 
     def get_slice(self, k: Builder, thread: Reg[u32] | None = None) -> "ThreadCopy":
-        """The part of the thread with that number, by default `k.tid.x`."""
+        """Return the `ThreadCopy` through which a thread takes part. `thread` is its number, by default `k.tid.x`."""
         return ThreadCopy(Thread(k, self.threads, thread), self.partition)
 
 
 @checked(BuildError)
 @frozen
 class ThreadCopy:
+    """A thread's part of a `TiledCopy`, from `get_slice`."""
+
     _thread: Thread
     partition: Partition
 
     def load(self, tile: Tile) -> Fragment:
+        """Load a tile from shared or global memory, and return it as a fragment in the copy's partition."""
         return load(self._thread, self.partition, tile)
 
     def full(self, element: Any, value: float) -> Fragment:
+        """Return a fragment in the copy's partition with `value` in every element."""
         return Fragment.full(self._thread, self.partition, element_of(element), value)
 
     def copy(self, source: Tile | Fragment, destination: Tile, *, barrier: Ptr[Any] | None = None) -> None:
-        """From global to shared memory it uses `cp.async`: commit, wait and synchronise before reading.
+        """Copy a tile or a fragment into a tile, converting it if the element types differ.
 
-        With an mbarrier it uses TMA, through the source's tensor map, and must be run by one thread alone.
+        From global to shared memory in one type this uses `cp.async`, so commit, wait and synchronise before reading.
+        With an mbarrier as `barrier` it uses TMA, through the source's tensor map, and only one thread may run it.
         """
         require_tile(destination, self.partition)
         if barrier is not None:

@@ -26,7 +26,7 @@ from ptxgen.tiles.thread import Thread
 from ptxgen.tiles.words import fields_of, gather
 
 Operand = Any
-"""A fragment, a register or a number."""
+"""An operand of a fragment's arithmetic: a fragment, a register or a number."""
 
 
 class Tile(Protocol):
@@ -78,10 +78,11 @@ def _arithmetic(name: str, *, reflected: bool = False) -> Callable[["Fragment", 
 @checked(BuildError)
 @frozen(eq=False, slots=False, repr=False)
 class Fragment:
-    """Each thread's share of a tile. Elements of under 32 bits are packed into `registers` in the partition's order.
+    """A tile in registers: the values that each thread holds of it, as its `partition` assigns them.
 
-    It is immutable, as a register is, unless it comes from `var`. In arithmetic, a smaller fragment is spread over a
-    larger: one of a single column over the rows, and so on for any blocks.
+    Elements of under 32 bits are packed into `registers`, in the partition's order. A fragment is immutable, as a
+    register is, unless it comes from `var`. Arithmetic is elementwise, and broadcasts a smaller fragment over a larger
+    one: each of its elements applies to a block, such as a whole row.
     """
 
     _MADE_BY = "from mma.load, copy.load or mma.zeros"
@@ -95,7 +96,7 @@ class Fragment:
 
     @classmethod
     def of(cls, thread: Thread, partition: Partition, values: Sequence[Reg[Any]]) -> "Fragment":
-        """From a register for each value."""
+        """Return the fragment whose values are these registers, one for each value of the partition."""
         if not all(isinstance(value, Reg) and value.type is values[0].type for value in values):
             raise BuildError("The values of a fragment must be registers of one type; k.mov(type, number) makes one.")
         k, element = thread.k, element_of(values[0].type)
@@ -105,6 +106,7 @@ class Fragment:
 
     @classmethod
     def full(cls, thread: Thread, partition: Partition, element: Element, value: float) -> "Fragment":
+        """Return a fragment with `value` in every element."""
         if (bits := bits_in_tile(element)) >= 32:
             return cls(thread, partition, element, (thread.k.mov(element.ptx, value),) * len(partition))
         if element.ptx.kind == "float":
@@ -119,24 +121,27 @@ class Fragment:
 
     @property
     def k(self) -> Builder:
+        """The builder that the fragment belongs to."""
         return self._thread.k
 
     @property
     def shape(self) -> Shape:
+        """The rows and columns of the whole tile."""
         return self.partition.shape
 
     @property
     def bits(self) -> int:
+        """The bits that one element takes in a register, where fp6 takes a byte."""
         return bits_in_tile(self.element)
 
     @property
     def T(self) -> "Fragment":
-        """The same registers, as the transposed tile."""
+        """The transposed tile, in the same registers."""
         return evolve(self, partition=self.partition.T)
 
     @property
     def values(self) -> list[Reg[Any]]:
-        """A register for each."""
+        """This thread's values, unpacked into a register each."""
         if self.bits >= 32:
             return list(self.registers)
         if self.bits < 8:
@@ -146,7 +151,7 @@ class Fragment:
         ]
 
     def coordinates(self) -> list[tuple[Index, Index]]:
-        """The row and the column of each value, as u32 registers, or as numbers where all threads agree."""
+        """Return the row and the column of each value, as u32 registers, or as numbers where all threads agree."""
         corner, offsets = self._thread.corner(self.partition), self.partition.values.T.tolist()
         rows, columns = (
             {n: start + n for n in dict.fromkeys(each)} for start, each in zip(corner, offsets, strict=True)
@@ -154,7 +159,7 @@ class Fragment:
         return [(rows[row], columns[column]) for row, column in zip(*offsets, strict=True)]
 
     def pick(self, positions: Sequence[int]) -> list[Reg[Any]]:
-        """Some of the values, packed as `registers` are."""
+        """Return the values at these positions of the partition, packed as `registers` are."""
         if self.bits >= 32:
             return [self.registers[position] for position in positions]
         fields = fields_of(self.registers, self.bits)
@@ -167,7 +172,10 @@ class Fragment:
         return self._with(*self.partition.cut(key))
 
     def retile(self, partition: Partition) -> "Fragment":
-        """The same elements in another partition's order, as of an accumulator for the next product's A."""
+        """Return the same elements in another partition's order, such as an accumulator as the next product's A.
+
+        No value moves between threads, so each thread must hold its elements of the new partition already.
+        """
         if partition is self.partition:
             return self
         if (positions := self.partition.find(partition)) is None:
@@ -178,20 +186,22 @@ class Fragment:
         return self._with(partition, positions)
 
     def to(self, element: Any) -> "Fragment":
-        """Converted to a float type."""
+        """Return the fragment converted to a float type."""
         registers = converted(self.k, self.registers, len(self.partition), self.element, element_of(element))
         return evolve(self, element=element_of(element), registers=tuple(registers))
 
     def var(self, name: str | None = None) -> "Fragment":
-        """A copy that can be assigned to with `set`, `+=` and `*=`."""
+        """Return a copy in variables, which can be assigned to with `set` and with operators such as `+=`."""
         return evolve(self, registers=tuple(self.k.var(register, name=name) for register in self.registers))
 
     def variables(self) -> list[Var[Any]]:
+        """Return the registers of a fragment that came from `var`, or raise `BuildError` for any other."""
         if not all(isinstance(register, Var) for register in self.registers):
             raise BuildError(f"{self} cannot be assigned to; make a variable of it first, with .var().")
         return list(self.registers)  # type: ignore[arg-type]
 
     def set(self, other: "Fragment") -> None:
+        """Assign another fragment of the same shape and element type to this one, which must come from `var`."""
         if other.element != self.element:
             raise BuildError(f"{self} is set to a fragment of {self.element}, not to {other!r}; convert it with to.")
         targets, sources = self.variables(), other.retile(self.partition).registers
@@ -210,18 +220,21 @@ class Fragment:
         return coarse._with(self.partition, [coarse.partition.positions[tuple(block)] for block in blocks])
 
     def load_matching(self, tile: Any) -> "Fragment":
-        """A tile of this shape, or a smaller one such as a bias, in the partition for arithmetic with this."""
+        """Load a tile, and return it as a fragment that can be combined with this one.
+
+        The tile has this shape, or a smaller one that is broadcast, such as a bias.
+        """
         return load(self._thread, self.partition.coarsened(static_shape(_shape_of(tile))), tile)
 
     def map(self, function: Callable[..., Reg[Any]], *others: Operand) -> "Fragment":
-        """`function(value, *the others' values)` for each element."""
+        """Return the fragment of `function(value, *other_values)` for each element. `others` are broadcast."""
         _require_takes(function, 1 + len(others), "a value, and one of each other operand")
         columns = [self._spread(x).values if isinstance(x, Fragment) else [x] * len(self.partition) for x in others]
         results = [function(*row) for row in zip(self.values, *columns, strict=True)]
         return Fragment.of(self._thread, self.partition, results)
 
     def map_indexed(self, function: Callable[[Reg[Any], Index, Index], Reg[Any]]) -> "Fragment":
-        """`function(value, row, column)` for each element."""
+        """Return the fragment of `function(value, row, column)` for each element."""
         _require_takes(function, 3, "a value, its row and its column")
         results = [function(value, *at) for value, at in zip(self.values, self.coordinates(), strict=True)]
         return Fragment.of(self._thread, self.partition, results)
@@ -261,16 +274,16 @@ class Fragment:
         return self._updated(self / other)
 
     def fold(self, op: Literal["add", "max", "min"], axis: int) -> "Fragment":
-        """Each thread's own part of `reduce`, which can finish it later."""
+        """Return each thread's own values reduced along an axis, with no shuffles. `reduce` can finish it later."""
         return Fragment.of(self._thread, *lanes.fold(self.k, self.partition, self.values, op, axis))
 
     def reduce(self, op: Literal["add", "max", "min"], axis: int) -> "Fragment":
-        """To one row (axis 0) or one column (axis 1). Each is combined within a warp."""
+        """Return the tile reduced to one row (axis 0) or one column (axis 1), by shuffles within each warp."""
         folded = lanes.fold(self.k, self.partition, self.values, op, axis)
         return Fragment.of(self._thread, *lanes.reduce(self.k, *folded, op, axis))
 
     def widened(self, run: int) -> "Fragment":
-        """With lanes trading values until each holds `run` neighbours of a row, or as many as it can."""
+        """Return the tile after lanes have traded values, so each holds `run` neighbours of a row if it can."""
         fragment, step = self, 1
         while step < run and self.bits <= 32:
             if (0, step) not in fragment.partition.positions:
@@ -287,12 +300,15 @@ class Fragment:
         return fragment
 
     def store(self, tile: Tile) -> None:
-        """Converted to the tile's element. To global memory it goes in vectors as wide as the lanes can gather."""
+        """Store the fragment in a shared or global tile, converted to that tile's element type.
+
+        For global memory, lanes first trade values so that the stores are as wide as possible.
+        """
         element = require_tile(tile, self.partition).element
         tile._store(self.to(element))
 
     def words(self, positions: Sequence[int]) -> list[Reg[u32]]:
-        """`pick`, as the words that memory holds."""
+        """Return the values at these positions as the u32 words that memory would hold."""
         picked = self.pick(positions)
         return [
             w
@@ -308,7 +324,7 @@ class Fragment:
         element: Element,
         runs: Sequence[tuple[Sequence[int], Sequence[Reg[Any]]]],
     ) -> "Fragment":
-        """From the words that were loaded for each run of values."""
+        """Return the fragment for loaded words. Each run is some values' positions, and the words that hold them."""
         k, bits = thread.k, bits_in_tile(element)
         placed: dict[int, Any] = {}
         for positions, words in runs:

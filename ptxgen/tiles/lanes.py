@@ -28,7 +28,7 @@ def _operation(k: Builder, op: str) -> Callable[[Any, Any], Reg[Any]]:
 
 
 def _lane_steps(partition: Partition) -> dict[int, tuple[int, ...]]:
-    """How far each bit of the lane's number moves its values, for the bits that always move them alike."""
+    """Return how far each bit of the lane's number moves its values, for the bits that move all values alike."""
     threads, numbers, steps = partition.threads, np.arange(len(partition.threads)), {}
     for bit in _LANE_BITS if len(threads) % WARP_SIZE == 0 else ():
         if (threads[numbers | bit] - threads[numbers & ~bit] == threads[bit]).all():
@@ -60,7 +60,7 @@ def reduce(k: Builder, folded: Partition, values: Values, op: str, axis: int) ->
 
 
 class Trade(NamedTuple):
-    """Lanes without `lane_bit` give up their second half of the values for their partners' first."""
+    """An exchange in which lanes without `lane_bit` give the second half of their values for their partners' first."""
 
     lane_bit: int
     halves: tuple[list[int], list[int]]
@@ -68,9 +68,10 @@ class Trade(NamedTuple):
 
 
 def plan_trade(partition: Partition, step: int, run: int) -> Trade | None:
-    """One that brings each lane the values `step` columns on from its own, and keeps those within `run` columns.
+    """Return a trade that brings each lane the values `step` columns on from its own, or None if there is none.
 
-    What it gives up for them is the nearest in the row, so that neighbouring lanes still write neighbouring memory.
+    A lane keeps its values within `run` columns. It gives up the nearest others in the row, so that neighbouring lanes
+    still write neighbouring memory.
     """
     lane_bit = next((bit for bit, moved in _lane_steps(partition).items() if moved == (0, step)), None)
     values, numbers = partition.values, np.arange(len(partition.threads))

@@ -38,11 +38,11 @@ def _tuple(items: Iterable[Any]) -> tuple[Any, ...]:
 @checked(BuildError)
 @frozen(slots=False)
 class TiledMma:
-    """C[M, N] += A[M, K] @ B[N, K].T for a `shape` of (M, N, K), shared by `warps` along M and along N.
+    """The plan of C[M, N] += A[M, K] @ B[N, K].T on `mma.sync`, for a `shape` of (M, N, K).
 
-    Each warp takes a block of atoms. `order` may give, for each of M, N and K, a layout from the place that an element
-    would have in that to the place where it is. With block scaling the rows default to the order that suits
-    interleaved scales.
+    `warps` gives the number of warps along M and along N, and each computes a block of C with instructions of the kind
+    `atom`. `order` may permute each of M, N and K: it is a layout from an element's usual index to its actual one. With
+    block scaling, M and N default to the order that suits interleaved scales.
     """
 
     atom: MmaAtom = field(converter=_atom)
@@ -76,18 +76,19 @@ class TiledMma:
 
     @property
     def threads(self) -> int:
+        """The number of threads that share the product."""
         return WARP_SIZE * self.warps[0] * self.warps[1]
 
     @property
     def group(self) -> int:
-        """How many elements along K share a scale."""
+        """The number of elements along K that share a scale."""
         if not self.atom.groups:
             raise BuildError(f"{self.atom} has no block scaling.")
         return self.atom.shape[2] // self.atom.groups
 
     @cached_property
     def counts(self) -> tuple[int, ...]:
-        """The atoms of one warp, along M, N and K."""
+        """The number of atoms that one warp computes along M, N and K."""
         return tuple(
             size // (unit * n) for size, unit, n in zip(self.shape, self.atom.shape, (*self.warps, 1), strict=True)
         )
@@ -102,12 +103,12 @@ class TiledMma:
         return places
 
     def _warp(self, axis: int) -> Table:
-        """Each warp's number along an axis."""
+        """Return each warp's index along an axis."""
         numbers = np.arange(self.warps[0] * self.warps[1])
         return (numbers % self.warps[0], numbers // self.warps[0], 0 * numbers)[axis]
 
     def _partition(self, name: str, axes: tuple[int, int]) -> Partition:
-        """Values go by atom, and atoms down first."""
+        """Return an operand's partition. Its values are ordered by atom, and the atoms down the rows first."""
         atom = Partition.of(*self.atom.operand(name))
         counts, found, shape = [self.counts[axis] for axis in axes], [], []
         steps = np.indices(counts[::-1]).reshape(2, -1)[::-1]
@@ -121,18 +122,22 @@ class TiledMma:
 
     @cached_property
     def a(self) -> Partition:
+        """The partition of operand A, of [M, K]. For a sparse atom it has only the kept half of K."""
         return self._partition("a", (0, 2))
 
     @cached_property
     def b(self) -> Partition:
+        """The partition of operand B, of [N, K]."""
         return self._partition("b", (1, 2))
 
     @cached_property
     def c(self) -> Partition:
+        """The partition of the accumulator, of [M, N]."""
         return self._partition("c", (0, 1))
 
     @cached_property
     def metadata(self) -> Partition:
+        """The partition of a sparse A's metadata, which gives the places of its kept elements."""
         if not self.atom.is_sparse:
             raise BuildError(f"{self.atom} is dense, and has no metadata.")
         return self._partition("metadata", (0, 2))
@@ -151,15 +156,16 @@ class TiledMma:
 
     @cached_property
     def scale_a(self) -> Partition:
-        """Of [M, groups], in whole words of four groups."""
+        """The partition of A's scales, of [M, groups], with the groups rounded up to a multiple of four."""
         return self._scales(0)
 
     @cached_property
     def scale_b(self) -> Partition:
+        """The partition of B's scales, of [N, groups], with the groups rounded up to a multiple of four."""
         return self._scales(1)
 
     def get_slice(self, k: Builder, thread: Reg[u32] | None = None) -> "ThreadMma":
-        """The part of the thread with that number, by default `k.tid.x`."""
+        """Return the `ThreadMma` through which a thread takes part. `thread` is its number, by default `k.tid.x`."""
         mma = ThreadMma(Thread(k, self.threads, thread), self)
         k.require(self.atom.spelling)
         return mma
@@ -168,18 +174,21 @@ class TiledMma:
 @checked(BuildError)
 @frozen
 class ThreadMma:
+    """A thread's part of a `TiledMma`, from `get_slice`. All threads of a warp must make each call together."""
+
     _thread: Thread
     tiled: TiledMma
 
     def load(self, partition: Partition, tile: Tile) -> Fragment:
-        """From shared or global memory, in a partition such as `tiled.a`."""
+        """Load a tile from shared or global memory, and return it as a fragment in a partition such as `tiled.a`."""
         return load(self._thread, partition, tile)
 
     def full(self, partition: Partition, element: Any, value: float) -> Fragment:
+        """Return a fragment in that partition with `value` in every element."""
         return Fragment.full(self._thread, partition, element_of(element), value)
 
     def zeros(self) -> Fragment:
-        """An accumulator that can be assigned to."""
+        """Return an accumulator of zeros, which can be assigned to."""
         return self.full(self.tiled.c, self.tiled.atom.elements["c"], 0).var("sum")
 
     def _checked(self, given: Fragment, partition: Partition, element: Any) -> Fragment:
@@ -193,7 +202,7 @@ class ThreadMma:
         return given
 
     def _operand(self, name: str, given: Fragment) -> list[Sequence[Reg[Any]]]:
-        """The registers of each atom."""
+        """Check an operand, and return its registers grouped by atom."""
         atom, partition = self.tiled.atom, getattr(self.tiled, name)
         fragment = self._checked(given, partition, atom.elements.get(name) or element_of("u4"))
         if atom.in_bytes and name in ("a", "b") and fragment.bits == 4:
@@ -213,7 +222,11 @@ class ThreadMma:
         first_group: int = 0,
         metadata: Fragment | None = None,
     ) -> Fragment:
-        """`a @ b.T + c`. Where K has under four groups, `first_group` says which of a word's scales are its own."""
+        """Return `a @ b.T + c` as a new fragment.
+
+        A block-scaled atom takes the `scales` of A and of B, and a sparse one A's `metadata`. Scales come four groups
+        to a word, so where K has fewer, `first_group` says at which of the four this product's begin.
+        """
         tiled, atom, k = self.tiled, self.tiled.atom, self._thread.k
         if (scales is None) == bool(atom.groups) or (metadata is None) == atom.is_sparse:
             wanted = ["scales=(of A, of B)"] * bool(atom.groups) + ["metadata="] * atom.is_sparse
@@ -240,11 +253,11 @@ class ThreadMma:
         return evolve(c, registers=tuple(results))
 
     def accumulate(self, c: Fragment, a: Fragment, b: Fragment, **options: Any) -> None:
-        """`c += a @ b.T`, with the options of `product`."""
+        """Add `a @ b.T` to the accumulator `c`. The options are those of `product`."""
         self._checked(c, self.tiled.c, self.tiled.atom.elements["c"]).set(self.product(a, b, c, **options))
 
 
 def _in_bytes(k: Builder, words: Sequence[Reg[u32]]) -> tuple[Reg[u32], ...]:
-    """Each e2m1 in bits 2 to 5 of a byte."""
+    """Return packed e2m1 codes spread out to one in each byte, in its bits 2 to 5."""
     halves = [((word << 2) & each_byte(0x3C), (word >> 2) & each_byte(0x3C)) for word in words]
     return tuple(k.prmt(evens, odds, selectors) for evens, odds in halves for selectors in (0x5140, 0x7362))

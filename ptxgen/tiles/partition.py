@@ -23,7 +23,7 @@ def static_shape(shape: Any, what: str = "A tile") -> Shape:
 
 
 def spans(shape: Shape, key: Any) -> tuple[Shape, Shape]:
-    """The origin and the shape that `[rows, columns]` cuts out."""
+    """Return the origin and the shape of the part that `[rows, columns]` cuts out of a tile."""
     key = key if isinstance(key, tuple) else (key, slice(None))
     plain = len(key) == 2 and all(isinstance(part, slice) and part.step is None for part in key)
     if plain and all(bound is None or is_static(bound) for part in key for bound in (part.start, part.stop)):
@@ -38,7 +38,11 @@ def spans(shape: Shape, key: Any) -> tuple[Shape, Shape]:
 @checked(BuildError)
 @frozen(eq=False, slots=False, repr=False)
 class Partition:
-    """Value `v` of thread `t` is the element at `threads[t] + values[v]`. Several threads may hold one element."""
+    """Which thread holds which elements of a tile of `shape`.
+
+    Value `v` of thread `t` is the element whose row and column are `threads[t] + values[v]`. Several threads may hold
+    the same element. `len` gives the number of values that each thread holds.
+    """
 
     _MADE_BY = "such as tiled.a or copy.partition"
 
@@ -49,7 +53,7 @@ class Partition:
 
     @classmethod
     def of(cls, layout: Layout, shape: Shape, name: str = "a tile") -> "Partition":
-        """From CuTe's kind of layout, which maps (thread, value) to `row + rows * column`."""
+        """Return the partition for a CuTe-style layout, which maps (thread, value) to `row + rows * column`."""
         shape = static_shape(shape)
         if layout.rank != 2 or layout.cosize > shape[0] * shape[1]:
             raise BuildError(f"{layout} does not map (thread, value) into a tile of {shape}.")
@@ -61,6 +65,7 @@ class Partition:
 
     @classmethod
     def of_coordinates(cls, shape: Shape, coordinates: Table, name: str) -> "Partition":
+        """Return the partition for a table of each element's coordinates, indexed by [thread, value, axis]."""
         made = cls(shape, coordinates[:, 0] - coordinates[0, 0], coordinates[0], name=name)
         if not np.array_equal(made.coordinates, coordinates):
             raise BuildError(f"The threads would hold {name} in different patterns; choose an order that keeps one.")
@@ -74,40 +79,41 @@ class Partition:
 
     @cached_property
     def coordinates(self) -> Table:
-        """[thread, value, axis]"""
+        """The row and the column of every element, as an array indexed by [thread, value, axis]."""
         return self.threads[:, None] + self.values
 
     @cached_property
     def positions(self) -> dict[tuple[int, ...], int]:
-        """The number of the value at each offset."""
+        """The position among a thread's values of each (row, column) offset in `values`."""
         return {tuple(offset): position for position, offset in enumerate(self.values.tolist())}
 
     @cached_property
     def T(self) -> "Partition":
+        """The partition of the transposed tile."""
         rows, columns = self.shape
         return Partition((columns, rows), self.threads[:, ::-1], self.values[:, ::-1], name=f"{self.name}, transposed,")
 
     @cached_property
     def by_rows(self) -> "Partition":
-        """The same, with each thread's values in the order of row-major memory, which packed elements load in."""
+        """The same partition with each thread's values in row-major order, in which packed elements are loaded."""
         return evolve(self, values=self.values[np.lexsort(self.values.T[::-1])])
 
     def find(self, other: "Partition") -> list[int] | None:
-        """Where each value of `other` is among these, if every thread has all that it needs."""
+        """Return the position here of each value of `other`, or None if some thread lacks an element that it needs."""
         if self.shape != other.shape or not np.array_equal(self.threads, other.threads):
             return None
         found = [self.positions.get(tuple(offset), -1) for offset in other.values.tolist()]
         return None if -1 in found else found
 
     def repeated(self, shape: Shape) -> "Partition":
-        """Over a larger tile; the copies go down first."""
+        """Return the partition repeated over a larger tile, first down the rows and then across."""
         if (np.array(static_shape(shape)) % self.shape).any():
             raise BuildError(f"A tile of {shape} is no multiple of {self}.")
         corners = np.indices((shape[1] // self.shape[1], shape[0] // self.shape[0])).reshape(2, -1)[::-1].T * self.shape
         return evolve(self, shape=static_shape(shape), values=(corners[:, None] + self.values).reshape(-1, 2))
 
     def coarsened(self, shape: Shape) -> "Partition":
-        """Of a smaller tile, each element of which stands for a block of this one, such as a scale for each row."""
+        """Return the partition of a smaller tile whose elements stand for blocks of this one, such as row scales."""
         if (np.array(static_shape(self.shape)) % shape).any():
             raise BuildError(f"A tile of {shape} does not divide {self} into blocks.")
         coarse = self.coordinates // (np.array(self.shape) // shape)
@@ -116,7 +122,7 @@ class Partition:
         return evolve(made, values=made.values[np.sort(firsts)])
 
     def cut(self, key: Any) -> tuple["Partition", list[int]]:
-        """Of `[rows, columns]`, and which values those are."""
+        """Return the partition of the slice `[rows, columns]`, and the positions here of the values that lie in it."""
         origin, shape = spans(self.shape, key)
         inside: Any = ((self.coordinates >= origin) & (self.coordinates < np.add(origin, shape))).all(axis=2)
         if (inside != inside[0]).any():
@@ -125,7 +131,10 @@ class Partition:
 
 
 def runs(offsets: Table, bits: int, widest: int) -> list[list[int]]:
-    """The values in groups that are one aligned access in every thread. `offsets[thread, value]` counts bits."""
+    """Return the values in groups that every thread can move in one aligned access.
+
+    `offsets[thread, value]`, an element's `bits` and the `widest` access all count bits.
+    """
     first = offsets[0].tolist()
     free = {offset: value for value, offset in enumerate(first)}
     found, done = [], set()

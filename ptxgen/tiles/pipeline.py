@@ -20,9 +20,10 @@ Item = TypeVar("Item")
 
 
 class Feed(NamedTuple):
-    """For each tile of a stage, the strip that it is cut from; and the number of steps, from 1 up.
+    """What one run of a pipeline copies: a strip for each tile of a stage, and the number of `steps`, at least 1.
 
-    A strip with a number in `every` moves on only after that many steps.
+    A strip is the global tensor that one tile is cut from at each step. With `every`, strip `i` moves on to its next
+    tile only after `every[i]` steps.
     """
 
     strips: Sequence[GlobalTensor]
@@ -38,9 +39,10 @@ def _check_feed(strips: Sequence[GlobalTensor], steps: Index, every: Sequence[in
 
 @checked(BuildError)
 class Pipeline:
-    """Stages of tiles that `cp.async` fills. Every thread both copies and reads, with one barrier for each step.
+    """A ring of `stages` stages in shared memory, each with a tile of every layout, which `cp.async` fills ahead.
 
-    Each tile is cut from a strip, a global tensor that runs along `axis`. `across` is as for `TiledCopy.row_major`.
+    All `threads` both copy and read, with one barrier for each step. Each tile is cut from a strip, which is a global
+    tensor that runs along `axis`. `across` is as for `TiledCopy.row_major`.
     """
 
     _PRODUCERS = 0
@@ -71,12 +73,12 @@ class Pipeline:
 
     @classmethod
     def stage_bytes(cls, layouts: Sequence[SharedLayout]) -> int:
-        """The shared memory that each stage takes."""
+        """Return the bytes of shared memory that each stage takes."""
         return arrange(layouts)[1]
 
     @property
     def tiles(self) -> list[SharedTile]:
-        """The tiles of the current step, until `advance`."""
+        """The tiles of the current step, which stay valid until `advance`."""
         return self._tiles(self._stage.get())
 
     def _tiles(self, stage: Ptr[u8]) -> list[SharedTile]:
@@ -119,7 +121,10 @@ class Pipeline:
 
     @contextmanager
     def loop(self, strips: Sequence[GlobalTensor], steps: Index) -> Iterator[list[SharedTile]]:
-        """A device loop that gives each step's tiles. With no steps it takes one, of zeros."""
+        """Open a device loop of `steps` iterations, and yield each step's tiles.
+
+        With no steps it runs once, on tiles of zeros.
+        """
         k, steps = self._k, max(1, steps) if is_static(steps) else self._k.max(steps, 1)
         with self.run(strips, steps):
             left = k.var(u32, steps, name="steps_left")
@@ -133,14 +138,17 @@ class Pipeline:
             self.finish()
 
     def run(self, strips: Sequence[GlobalTensor], steps: Index) -> AbstractContextManager[None]:
-        """Within the block, `tiles` are the first step's, and `advance` is called for each of the others."""
+        """Start the copies, for a loop of your own.
+
+        Within the block, `tiles` are the first step's. Call `advance` for each later step, and `finish` after the last.
+        """
         return self.run_each(nullcontext, lambda _: Feed(strips, steps))
 
     @contextmanager
     def run_each(
         self, items: Callable[[], AbstractContextManager[Item]], feed: Callable[[Item], Feed]
     ) -> Iterator[Item]:
-        """`run` for each item of the device loop that `with items()` opens."""
+        """Do a `run` for each item of the device loop that `with items()` opens. `feed` gives an item's `Feed`."""
         k = self._k
         with items() as item:
             given, cuts = feed(item), []
@@ -179,7 +187,7 @@ class Pipeline:
         self._turn()
 
     def finish(self) -> None:
-        """Say that the last step's tiles have been read. It must be called once in each run."""
+        """End a run, once the last step's tiles have been read. It must be called once in each run."""
         self._require_running()
         self._refill = None
         self._k.cp_async_wait_group(0)

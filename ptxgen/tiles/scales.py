@@ -43,21 +43,25 @@ def _require_multiple(k: Builder, what: str, value: Index, unit: int) -> None:
 
 
 def copied_shape(rows: Index, groups: Index) -> tuple[Index, Index]:
-    """Of scales of [rows, groups], as the matrix of u64 that has a row for each row of atoms."""
+    """Return the shape in which scales of [rows, groups] are copied: a matrix of u64, one row for each row of atoms."""
     return ceil_div(rows, ATOM_ROWS), ceil_div(groups, ATOM_COLUMNS) * _UNITS
 
 
 @checked(BuildError)
 @frozen
 class BlockScales:
-    """The scales of one operand in one stage: a tile of [rows, groups], which is copied in whole atoms."""
+    """The interleaved block scales of one operand in one stage of a pipeline: a tile of [rows, groups].
+
+    They are copied in whole atoms of 128 rows by 4 groups. `layout` and `strip` feed the pipeline, and `view` reads
+    them.
+    """
 
     element: Element = field(converter=element_of)
     shape: Shape = field(converter=static_shape)
 
     @property
     def layout(self) -> SharedLayout:
-        """The layout of this tile in a stage."""
+        """The `SharedLayout` that a stage holds these scales in, as they are copied."""
         rows, units = copied_shape(*self.shape)
         return SharedLayout(u64, Layout((rows, units), (units, 1)))
 
@@ -71,7 +75,7 @@ class BlockScales:
         *,
         tensor_map: TensorMap | None = None,
     ) -> GlobalTensor:
-        """The strip that a pipeline cuts these tiles from: of all the scales, of `shape`, from `row` and `group` on.
+        """Return the strip that a pipeline cuts these tiles from: the scales of `shape`, from `row` and `group` on.
 
         Scales are copied in whole atoms, so `row` is a multiple of 128, or of the tile's rows if those are fewer, and
         `group` is a multiple of 4. Any other number is refused here, and any other register traps on the device.
@@ -86,7 +90,10 @@ class BlockScales:
         return rows.narrow(1, start, whole.shape[1] - start, multiple=2)
 
     def view(self, tile: SharedTile, row: Index | None = None) -> SharedTile:
-        """A stage's tile as [rows, groups], in whole words of four groups. Under 128 rows it needs the strip's row."""
+        """Return a stage's tile as scales of [rows, groups], with the groups rounded up to a multiple of four.
+
+        A tile of under 128 rows needs the `row` that was given to `strip`, to find its place in the atom.
+        """
         if row is None and any(self is other for other in _WITHIN_ATOMS.get(tile.pointer._region.emitter, ())):
             raise BuildError(
                 f"The strip of these {self.shape[0]} rows of scales may start inside an atom of {ATOM_ROWS}; "

@@ -30,7 +30,10 @@ _STMATRIX = "stmatrix.sync.aligned.m8n8.x4.shared.b16"
 @checked(BuildError)
 @frozen(eq=False, repr=False)
 class SharedTile:
-    """A view of `shape` elements from `origin` on. `pointer` is a multiple of `alignment` bytes."""
+    """A tile in shared memory: the `shape` elements from `origin` on of a `layout` at `pointer`.
+
+    `pointer` is known to be a multiple of `alignment` bytes. Slices, as in `tile[:16, 32:]`, are tiles too.
+    """
 
     _MADE_BY = "from SharedTile.allocate or a pipeline"
 
@@ -42,7 +45,7 @@ class SharedTile:
 
     @classmethod
     def allocate(cls, k: Builder, layout: SharedLayout) -> "SharedTile":
-        """In dynamic shared memory."""
+        """Return a new tile of that layout, in dynamic shared memory."""
         return cls(k.shared(u8, layout.nbytes, align=layout.alignment, dynamic=True), layout, layout.shape)
 
     def __repr__(self) -> str:
@@ -50,10 +53,12 @@ class SharedTile:
 
     @property
     def element(self) -> Element:
+        """The type of the tile's elements."""
         return self.layout.element
 
     @property
     def T(self) -> "SharedTile":
+        """The transposed tile, in the same memory."""
         whole, flipped = self.layout.layout, Layout.of(*self.layout.plain.modes[::-1])
         layout = evolve(
             self.layout, layout=evolve(whole, layout=flipped) if isinstance(whole, SwizzledLayout) else flipped
@@ -61,7 +66,7 @@ class SharedTile:
         return evolve(self, layout=layout, shape=self.shape[::-1], origin=self.origin[::-1])
 
     def view(self, layout: SharedLayout) -> "SharedTile":
-        """The same memory in another layout."""
+        """Return a whole tile's memory in another layout, which must be no larger."""
         if self.shape != self.layout.shape or layout.nbytes > self.layout.nbytes:
             raise BuildError(f"Only a whole tile can be viewed anew, within its {self.layout.nbytes} bytes.")
         return evolve(self, layout=layout, shape=layout.shape)
@@ -71,9 +76,9 @@ class SharedTile:
         return evolve(self, shape=shape, origin=(self.origin[0] + top, self.origin[1] + left))
 
     def local_tile(self, shape: Shape, index: tuple[Index | None, Index | None]) -> "SharedTile":
-        """The tile at that index, of those that this one divides into. An index may be a u32 register.
+        """Divide the tile into tiles of `shape`, and return the one at `index`.
 
-        None as an index leaves its axis whole.
+        An index may be a u32 register, and None leaves its axis whole.
         """
         (rows, columns), tile = static_shape(shape), self
         if self.shape[0] % rows or self.shape[1] % columns:
@@ -99,7 +104,7 @@ class SharedTile:
         return evolve(self[:size], pointer=self.pointer + steps(at), alignment=alignment)
 
     def _locator(self, thread: Thread) -> Callable[[Table], Ptr[u8] | None]:
-        """From an element for each thread to a pointer to it; None where the threads' order is no layout."""
+        """Return a function from each thread's coordinates to its pointer, which gives None if no layout fits them."""
         anchors: dict[int, Ptr[u8]] = {}
 
         def locate(coordinates: Table) -> Ptr[u8] | None:
@@ -126,7 +131,7 @@ class SharedTile:
             yield place
 
     def _matrices(self, thread: Thread, partition: Partition) -> tuple[list[tuple[Ptr[u8], int]], bool] | None:
-        """Where `ldmatrix` and `stmatrix` can move it: each one's pointer and count, and whether they transpose."""
+        """Return the pointer and count of each `ldmatrix` or `stmatrix`, and whether they transpose; None if unfit."""
         bits, count = self.layout.bits, len(partition.threads)
         if bits > 32 or count % WARP_SIZE or len(partition) * bits % 32 or self.alignment < VECTOR_BYTES:
             return None

@@ -27,7 +27,10 @@ SWIZZLE_ROWS = 8
 @checked(BuildError)
 @frozen(repr=False)
 class SharedLayout:
-    """`layout` maps (row, column) to an offset in elements, perhaps through a swizzle."""
+    """How a tile of `element` lies in shared memory.
+
+    `layout` maps (row, column) to an offset in elements, perhaps through a swizzle.
+    """
 
     _MADE_BY = "such as SharedLayout.row_major(bf16, (64, 64))"
 
@@ -45,7 +48,10 @@ class SharedLayout:
 
     @classmethod
     def row_major(cls, element: Any, shape: Shape, piece: int = VECTOR_BYTES) -> "SharedLayout":
-        """Swizzled so that reading `piece` bytes of each row meets no bank conflict. 16 suits `ldmatrix` and TMA."""
+        """Return a row-major layout, swizzled so that reading `piece` bytes of each row meets no bank conflict.
+
+        The default of 16 bytes suits `ldmatrix` and TMA.
+        """
         (rows, columns), bits = static_shape(shape), bits_in_tile(element_of(element))
         if columns * bits % 8 or piece not in (16, 32, 64, 128):
             raise BuildError(
@@ -59,7 +65,7 @@ class SharedLayout:
 
     @classmethod
     def panels(cls, element: Any, shape: Shape, swizzle: int | None = None) -> "SharedLayout":
-        """A tile of any width for TMA and `wgmma`: swizzled panels of `swizzle` bytes in a row, one after another.
+        """Return a layout of any width for TMA and `wgmma`: swizzled panels, `swizzle` bytes wide, one after another.
 
         By default the panels are the widest of 128, 64 and 32 bytes that divide a row. A tile of one panel is the same
         as `row_major`.
@@ -84,7 +90,7 @@ class SharedLayout:
 
     @classmethod
     def scales(cls, element: Any, shape: Shape) -> "SharedLayout":
-        """Block scales of [rows, groups] in the interleaved layout, padded to its atoms."""
+        """Return the interleaved layout of block scales of [rows, groups], padded to whole atoms."""
         return cls(element, interleaved(*static_shape(shape)))
 
     def __repr__(self) -> str:
@@ -92,31 +98,36 @@ class SharedLayout:
 
     @property
     def bits(self) -> int:
+        """The bits that one element takes in memory, where fp6 takes a byte."""
         return bits_in_tile(self.element)
 
     @property
     def plain(self) -> Layout:
+        """The layout without its swizzle."""
         return self.layout.layout if isinstance(self.layout, SwizzledLayout) else self.layout
 
     @property
     def shape(self) -> Shape:
+        """The rows and columns of the tile."""
         return self.plain[0].size, self.plain[1].size
 
     @property
     def byte_swizzle(self) -> Swizzle:
+        """The swizzle as it acts on offsets in bytes."""
         if not isinstance(self.layout, SwizzledLayout) or not (swizzle := self.layout.swizzle).bits:
             return NO_SWIZZLE
         return Swizzle(swizzle.bits, swizzle.base + self.bits.bit_length() - 4, swizzle.shift)
 
     @property
     def nbytes(self) -> int:
+        """The bytes of shared memory that the tile takes."""
         swizzle = self.byte_swizzle
         size = -(-self.plain.cosize * self.bits // 8)
         return size + -size % (1 << swizzle.base + swizzle.bits)
 
     @property
     def alignment(self) -> int:
-        """The swizzles of TMA and `wgmma` go by the address, and so repeat from a multiple of this."""
+        """The bytes that the tile's address must be a multiple of, since TMA and `wgmma` swizzle by the address."""
         return min(1024, max(BANKS_BYTES, self.byte_swizzle.period))
 
     @property
@@ -132,16 +143,17 @@ class SharedLayout:
         return span if self == SharedLayout.panels(self.element, self.shape, span) else None
 
     def byte_offset(self, row: int, column: int) -> int:
-        """Where an element is before the swizzle, as TMA and matrix descriptors want it."""
+        """Return an element's offset in bytes before the swizzle, as TMA and matrix descriptors take it."""
         return int(self.plain(row, column)) * self.bits // 8
 
     def bit_offsets(self, coordinates: Table, *, swizzled: bool = True) -> Table:
+        """Return the offset in bits of each (row, column) in an array of coordinates."""
         offsets = (self.layout if swizzled else self.plain)(coordinates[..., 0], coordinates[..., 1])
         return (offsets + 0 * coordinates[..., 0]) * self.bits
 
 
 def arrange(layouts: Sequence[SharedLayout]) -> tuple[list[int], int]:
-    """Where each tile of a stage starts, and the bytes from one stage to the next."""
+    """Return the offset of each tile within a stage, and the bytes from one stage to the next."""
     if not layouts:
         raise BuildError("A pipeline takes a list with a SharedLayout for each tile of a stage.")
     starts, end = [], 0

@@ -23,20 +23,20 @@ from ptxgen.tiles.thread import Thread
 from ptxgen.tiles.words import VECTOR_BYTES, load_words, store_words
 
 _FAR = 1 << 40
-"""Further apart than the elements of any run."""
+"""A stand-in for a stride that is not 1, large enough that no vector access spans it."""
 
 
 class _Axis(NamedTuple):
     extent: Index
     stride: Index
     left: Index = None
-    """How many of its elements exist, as a number or an s32; None if all."""
+    """How many of the axis's elements lie inside the tensor, as a number or an s32. None if all do."""
     start: Index = 0
-    """Where it begins in the whole tensor."""
+    """The index in the whole tensor at which this axis of the tile begins."""
     clamped: dict[object, Reg[Any]] | None = None
-    """If it is clamped, the offsets of lines that have been worked out, which a later loop can use as they are."""
+    """For a clamped axis, the offsets that have been computed so far, which a later loop reuses. Else None."""
     first: Reg[s32] | None = None
-    """The elements before this one do not exist."""
+    """If given, the index of the first element that lies inside the tensor."""
 
 
 def _signed(value: Index) -> Index:
@@ -46,7 +46,10 @@ def _signed(value: Index) -> Index:
 @checked(BuildError)
 @frozen(eq=False, repr=False)
 class GlobalTensor:
-    """Made with `of`. Its tiles know their edges: loads past one give zeros, and stores are dropped."""
+    """A strided tensor in global memory, or a tile of one. `GlobalTensor.of` makes it.
+
+    A tile knows where the tensor ends: loads past an edge give zeros, and stores past one are dropped.
+    """
 
     _MADE_BY = "from GlobalTensor.of"
 
@@ -69,10 +72,11 @@ class GlobalTensor:
         align: int = 1,
         tensor_map: TensorMap | None = None,
     ) -> "GlobalTensor":
-        """Extents and strides count elements, as numbers or u32 registers; by default it is in C order.
+        """Return the tensor at `pointer`, by default in C order and of the pointer's element type.
 
-        `align` promises that the registers among the strides, and the extent of the contiguous axis, are multiples of
-        that many elements. Accesses are as wide as this and the constants allow.
+        Extents and strides count elements, as numbers or u32 registers. `align` promises that each stride that is a
+        register, and the extent of the contiguous axis, is a multiple of that many elements. Accesses are as wide as
+        this promise and the constants allow. `tensor_map` lets TMA copy its tiles.
         """
         element = element_of(element or require_pointer(pointer, "global").element)
         if strides is None:
@@ -101,14 +105,17 @@ class GlobalTensor:
 
     @property
     def shape(self) -> tuple[Index, ...]:
+        """The extent of each axis, as a number or a register."""
         return tuple(axis.extent for axis in self._axes)
 
     @property
     def bits(self) -> int:
+        """The bits that one element takes in memory, where fp6 takes a byte."""
         return bits_in_tile(self.element)
 
     @property
     def T(self) -> "GlobalTensor":
+        """The same memory with its axes reversed."""
         return evolve(self, axes=self._axes[::-1])
 
     def _axis(self, position: int) -> _Axis:
@@ -133,7 +140,10 @@ class GlobalTensor:
         return pointer + count * pitch if is_static(count) and is_static(pitch) else pointer.row(count, pitch)
 
     def narrow(self, axis: int, start: Index, extent: Index, *, multiple: int = 1) -> "GlobalTensor":
-        """`extent` elements along an axis. A register as `start` is promised to be a `multiple` of that many."""
+        """Return the part that has `extent` elements along an axis, from `start` on.
+
+        `multiple` promises that a register as `start` or `extent` is a multiple of it, which keeps accesses wide.
+        """
         old = self._axis(axis)
         if any(is_static(n) and n < 0 for n in (start, extent)):
             raise BuildError(f"{self} has no {text(extent)} elements from {text(start)} on; count from 0 up.")
@@ -153,7 +163,7 @@ class GlobalTensor:
         )
 
     def local_tile(self, shape: Sequence[int], index: Sequence[Index | None]) -> "GlobalTensor":
-        """The tile at that index, of those that this divides into. None as an index leaves its axis whole."""
+        """Divide the tensor into tiles of `shape`, and return the one at `index`. None leaves an axis whole."""
         if not len(shape) == len(index) == len(self._axes) or not all(is_static(n) and n > 0 for n in shape):
             raise BuildError(
                 f"A tile of {self} has a constant extent and an index for each axis, not {shape} at {index}."
@@ -171,7 +181,7 @@ class GlobalTensor:
         return tile
 
     def __getitem__(self, key: Any) -> "GlobalTensor":
-        """An index drops the first axis, unchecked at run time. Two constant slices cut a tile."""
+        """Return `tensor[i]` without its first axis, unchecked at run time, or a tile cut by constant slices."""
         if isinstance(key, Reg) or is_static(key):
             extent = self._axis(0).extent
             if is_static(key) and (key < 0 or (is_static(extent) and key >= extent)):
@@ -183,17 +193,20 @@ class GlobalTensor:
         return self.narrow(0, origin[0], shape[0]).narrow(1, origin[1], shape[1])
 
     def __iter__(self) -> NoReturn:
-        """Python would go on indexing for ever."""
+        """Refuse to iterate, since Python would otherwise index the tensor without end."""
         raise BuildError(f"{self} is one tensor, not a list; index it, within `with k.for_(...)` if need be.")
 
     def clamped(self, axis: int) -> "GlobalTensor":
-        """Loads past that edge repeat the last line, of which there must be one. That needs no predicates."""
+        """Return the tensor with loads past the end of an axis repeating its last row, which needs no predicates.
+
+        The axis must not be the contiguous one, and must not be empty. The result cannot be stored to.
+        """
         if equals(self._axis(axis).stride, 1):
             raise BuildError("Only an axis that is not contiguous can be clamped.")
         return self._with(axis, clamped={})
 
     def _without_first(self, axis: int, count: Reg[u32]) -> "GlobalTensor":
-        """The same tile with an edge before element `count`, which may be negative. It is not to be cut again."""
+        """Return the tile with an edge before element `count`, which may be negative. It must not be cut again."""
         return self._with(axis, first=_signed(count))
 
     def _offsets(self, partition: Partition) -> Any:
@@ -205,7 +218,10 @@ class GlobalTensor:
         return runs(self._offsets(partition), self.bits, self.align * self.bits)
 
     def _own_offset(self, thread: Thread, partition: Partition) -> tuple[Index, int] | None:
-        """With constant strides, the bytes to a thread's corner are one register, which is made ahead of any loop."""
+        """Return the byte offset of a thread's first element as a register, made ahead of any loop, and a constant.
+
+        Returns None unless the strides are constants.
+        """
         if not all(is_static(axis.stride) and axis.stride < 1 << 32 for axis in self._axes):
             return None
         offsets = partition.threads @ np.array([axis.stride for axis in self._axes]) * self.bits // 8
@@ -214,7 +230,7 @@ class GlobalTensor:
     def _places(
         self, thread: Thread, partition: Partition, found: list[list[int]]
     ) -> Iterator[tuple[Ptr[u8], Reg[pred] | None]]:
-        """For each run, its address and whether it exists."""
+        """Yield each run's address, and the condition that it lies inside the tensor, or None if it always does."""
         k, corner, axes = self._k, thread.corner(partition), self._axes
         pitches = [self._pitch(axis) for axis in axes]
         clamps = [axis.clamped is not None and axis.left is not None for axis in axes]

@@ -22,12 +22,12 @@ _Value = TypeVar("_Value")
 
 
 def declared_threads(k: Builder) -> int | None:
-    """Along x, if the kernel fixes its block."""
+    """Return the threads of a block along x, or None if the kernel does not fix its block."""
     return k._emitter.unit.tuning.get("reqntid", (None,))[0]
 
 
 def declared_cluster(k: Builder) -> tuple[int, ...]:
-    """The blocks of a cluster along x, y and z; all 1 if the kernel declares none."""
+    """Return the blocks of a cluster along x, y and z, which are all 1 if the kernel declares no cluster."""
     return k._emitter.unit.tuning.get("reqnctapercluster", (1, 1, 1))
 
 
@@ -38,15 +38,16 @@ def require_pairs(k: Builder) -> None:
 
 
 def uniform(k: Builder, value: Reg[u32]) -> Reg[u32]:
-    """A value that a whole warp shares, in a form that lets ptxas keep it in a uniform register."""
+    """Return a value that the whole warp shares, in a form that lets ptxas keep it in a uniform register."""
     return k.shfl("idx", value, 0)
 
 
 class Thread:
-    """Offsets are worked out on the host for all `count` threads, and then as arithmetic on `index`.
+    """One of `count` threads that share some tiles, with the arithmetic that gives its addresses from its `index`.
 
-    That arithmetic is emitted where this was made, ahead of any loop. Offsets that differ by one constant in every
-    thread share a register, whatever swizzle is in the way, and the constant goes into the instruction.
+    Offsets are computed on the host for all threads, and then fitted as arithmetic on `index`. That is emitted where
+    this object was made, ahead of any loop. Offsets that differ by the same constant in every thread share a register,
+    even through a swizzle, and the constant goes into the instruction.
     """
 
     __slots__ = ("_known", "_place", "count", "index", "k")
@@ -61,13 +62,14 @@ class Thread:
         self._known: dict[object, Any] = {}
 
     def once(self, key: object, compute: Callable[[], _Value]) -> _Value:
+        """Return what `compute` gave for `key`. It runs only the first time, and emits ahead of any loop."""
         if key not in self._known:
             with self.k._emitter.back_at(self._place):
                 self._known[key] = compute()
         return self._known[key]
 
     def offset(self, plain: Table, swizzle: Swizzle = NO_SWIZZLE) -> tuple[Index, int] | None:
-        """`swizzle(plain[index])` as a register and a constant; None if no layout gives `plain`."""
+        """Return `swizzle(plain[index])` as a register plus a constant, or None if no layout gives `plain`."""
         plain = np.resize(plain, self.count)
         final, start = swizzle(plain), int(plain[0])
         key = (final - final[0]).tobytes()
@@ -81,7 +83,7 @@ class Thread:
         return register, int(final[0]) - included
 
     def corner(self, partition: Partition) -> tuple[Index, Index]:
-        """`partition.threads[index]`"""
+        """Return this thread's row and column in `partition.threads`."""
         row, column = (self.offset(partition.threads[:, axis]) for axis in (0, 1))
         if row is None or column is None:
             raise BuildError(f"No layout gives the order of the threads in {partition}.")

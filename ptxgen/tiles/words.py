@@ -11,13 +11,13 @@ from ptxgen.isa.types import sized, u32
 
 Words = list[Reg[u32]]
 Field = tuple[Reg[u32], int]
-"""A word, and which of its fields is meant, from the lowest."""
+"""A word, and the index of one of its fields, counted from the lowest."""
 
 VECTOR_BYTES = 16
 
 
 def load_words(k: Builder, source: Ptr[Any], size: int, when: Any = None, *, nc: bool = True) -> Words:
-    """Zeros where `when` does not hold. `nc` says that the kernel does not write this global memory."""
+    """Load `size` bytes as words, or zeros where `when` fails. `nc` promises that the kernel does not write them."""
     options: dict[str, Any] = {"nc": True} if nc and source.space == "global" else {}
     if size > VECTOR_BYTES:
         starts = range(0, size, VECTOR_BYTES)
@@ -45,7 +45,10 @@ def fields_of(words: Sequence[Reg[u32]], bits: int) -> list[Field]:
 
 
 def gather(k: Builder, fields: Sequence[Field], bits: int) -> Words:
-    """The fields side by side. What fills up the last word means nothing. A word that is there already is free."""
+    """Return words that hold the fields side by side. Spare bits of the last are undefined.
+
+    A word that already holds the right fields is reused, with no instruction.
+    """
     made: dict[tuple[tuple[int, int], ...], Reg[u32]] = {}
     words = []
     for chunk in chunks(fields, 32 // bits):

@@ -16,9 +16,9 @@ from ptxgen.toolchain.tools import run_tool
 class Assembler(NamedTuple):
     name: str
     release: tuple[int, int]
-    """Of CUDA."""
+    """The release of CUDA that the tool is from."""
     build: str
-    """What tells this copy from any other."""
+    """A text that tells this copy of the tool from any other, for the cache's key."""
     assemble: Callable[[Program, Target], Assembly]
 
 

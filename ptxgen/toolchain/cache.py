@@ -1,4 +1,4 @@
-"""The cache on disk. It never fails: what cannot be read is made again, and what cannot be written is left out."""
+"""The cache on disk. It never raises: an entry that cannot be read is made again, and a failed write is skipped."""
 
 import hashlib
 import os
@@ -56,7 +56,7 @@ class Entry:
 
 
 def cached_assembly(assembler: Assembler, program: Program, target: Target) -> Assembly:
-    """Assemble a program, unless that has been done. An entry's body is the log, a NUL, and the cubin."""
+    """Return a program's assembly, from the cache if it is there. An entry's body is the log, a NUL and the cubin."""
     entry = Entry("cubins", assembler.name, assembler.build, target.name, program.ptx)
     if body := entry.read():
         log, _, cubin = body.partition(b"\0")

@@ -15,14 +15,17 @@ from ptxgen.toolchain.sass import MainLoop, code_by_kernel, disassemble, loops_i
 
 @frozen
 class Census:
-    """`loop` is the shortest one with an MMA or, failing that, the longest. Without `threads` there is no occupancy."""
+    """One kernel's resources, main loop and occupancy. Without `threads` there is no occupancy.
+
+    `loop` is the shortest loop that has an MMA or, if none has, the longest loop.
+    """
 
     usage: Usage
     shared_bytes: int
     threads: int | None
     blocks_per_sm: int | None
     occupancy: float | None
-    """Resident warps, as a part of the most that an SM takes."""
+    """The resident warps, as a fraction of the most that an SM holds."""
     whole: Counter[str]
     loop: MainLoop | None
 
@@ -37,7 +40,10 @@ def _loop(code: str) -> MainLoop | None:
 def take_census(
     program: Program, gpu: Target | None = None, threads: int | None = None, dynamic_shared: int | None = None
 ) -> dict[str, Census]:
-    """By kernel. The threads and the dynamic shared bytes default to what it declares."""
+    """Assemble a program, and return each kernel's census by name.
+
+    `threads` and `dynamic_shared` default to what the kernel declares.
+    """
     assembly, target, manifest = assemble(program, gpu), gpu or program.target, program.manifest
     sass, found = disassemble(assembly.cubin), {}
     codes, opcodes = code_by_kernel(sass), opcodes_by_kernel(sass)

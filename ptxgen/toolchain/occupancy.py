@@ -1,4 +1,4 @@
-"""How many blocks fit on an SM. A test holds this against NVIDIA's cuda_occupancy.h."""
+"""How many blocks fit on an SM. A test compares this with NVIDIA's cuda_occupancy.h."""
 
 from ptxgen.isa.targets import WARP_SIZE, Target
 
@@ -11,12 +11,16 @@ def _round_up(size: int, unit: int) -> int:
 
 
 def warps_by_registers(registers: int) -> int:
-    """Each scheduler has its own quarter of the registers."""
+    """Return how many warps an SM's registers hold. Each of its four schedulers has its own quarter of them."""
     return _REGISTERS // _SCHEDULERS // _round_up(max(1, registers) * WARP_SIZE, 256) * _SCHEDULERS
 
 
 def resident_blocks(target: Target, registers: int, threads: int, shared: int, carve_out: int | None = None) -> int:
-    """`shared` is static plus dynamic; `carve_out` is the percentage of shared memory that is preferred to L1 cache."""
+    """Return how many blocks fit on an SM at once.
+
+    `shared` is a block's static plus dynamic bytes. `carve_out` is the percentage of the SM's shared memory that is
+    preferred to L1 cache.
+    """
     reserved, unit, least = (1024, 128, 0) if target.sm >= 80 else (0, 256, 32)
     warps, each, whole = -(-threads // WARP_SIZE), _round_up(shared + reserved, unit), target.max_shared + reserved
     wanted = max(each, whole if carve_out is None else whole * carve_out // 100, least << 10)

@@ -35,13 +35,13 @@ class Usage:
 class Assembly:
     cubin: bytes = field(repr=False)
     usage: dict[str, Usage]
-    """By kernel."""
+    """The resources that each kernel uses, by its name."""
     warnings: str = ""
     log: str = field(default="", repr=False)
 
 
 def assemble(program: Program, gpu: Target | None = None) -> Assembly:
-    """Assemble for `gpu`, by default the program's own target."""
+    """Run ptxas on a program for `gpu`, by default its own target, and return the cubin with what ptxas reported."""
     target = gpu or program.target
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "input.ptx").write_text(program.ptx, encoding="utf-8")
@@ -55,7 +55,7 @@ def assemble(program: Program, gpu: Target | None = None) -> Assembly:
 
 
 def assembly_of(program: Program, cubin: bytes, log: str) -> Assembly:
-    """From what ptxas said of it."""
+    """Return the assembly for a cubin, with the usage and the warnings that ptxas's log gives."""
     usage = {m["name"]: Usage(int(m["registers"]), int(m["spills"]), int(m["local"])) for m in _USAGE.finditer(log)}
     warnings = [line for line in log.splitlines() if _WARNING.search(line)]
     return Assembly(cubin, usage, program.explain("\n".join(warnings)), log)

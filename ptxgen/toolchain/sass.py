@@ -16,7 +16,7 @@ _LINE = re.compile(r"^(?P<label>\.L\w+):|^\s+/\*\w+\*/\s+(?:@\S+\s+)?(?P<opcode>
 
 @frozen
 class MainLoop:
-    """Each instruction of a loop, as its opcode and the rest."""
+    """A loop of SASS, with each instruction as its opcode and the rest of its text."""
 
     instructions: Sequence[tuple[str, str]]
 
@@ -26,12 +26,12 @@ class MainLoop:
 
     @property
     def shared_bytes(self) -> int:
-        """What a thread loads from shared memory, which `wgmma` does not count toward."""
+        """The bytes that a thread loads from shared memory in one iteration, without what `wgmma` reads."""
         return sum(_loaded_bytes(opcode, rest) for opcode, rest in self.instructions)
 
     @property
     def leads(self) -> list[int]:
-        """For each `ldmatrix`, the MMAs that are issued between it and the first use of what it loads."""
+        """For each `ldmatrix`, the number of MMAs that are issued between it and the first use of what it loads."""
         found = []
         for position, (opcode, rest) in enumerate(self.instructions):
             if opcode == "LDSM":
@@ -78,7 +78,7 @@ def disassemble(cubin: bytes) -> str:
 
 
 def loops_in(sass: str) -> list[MainLoop]:
-    """Each stretch from a label to a branch back to it."""
+    """Return every loop of a kernel's SASS: each stretch from a label to a branch back to it."""
     instructions: list[tuple[str, str]] = []
     starts: dict[str, int] = {}
     loops = []
@@ -94,7 +94,7 @@ def loops_in(sass: str) -> list[MainLoop]:
 
 
 def main_loop(sass: str) -> MainLoop:
-    """The shortest loop that holds an MMA."""
+    """Return the shortest loop that holds an MMA."""
     if not (loops := [loop for loop in loops_in(sass) if loop.mmas]):
         raise ToolError("The SASS has no loop with an MMA in it.")
     return min(loops, key=lambda loop: len(loop.instructions))

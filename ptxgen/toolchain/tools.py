@@ -9,7 +9,7 @@ from ptxgen.errors import ToolError
 
 @cache
 def find_tool(name: str) -> str | None:
-    """NVIDIA's wheels and toolkits come first, as cuda-pathfinder orders them, then PATH."""
+    """Return a tool's path, or None. NVIDIA's wheels and toolkits come first, in cuda-pathfinder's order, then PATH."""
     try:
         from cuda.pathfinder import find_nvidia_binary_utility
     except ImportError:

@@ -102,7 +102,7 @@ class Call:
         return binding
 
     def _choices(self, form: Form, options: Mapping[str, Any]) -> list[tuple[str, ...] | None] | None:
-        """The word of each place that the options settle; None if the form cannot meet them."""
+        """Return the qualifier that the options choose for each place, or None if the form cannot meet them."""
         unmet = {keyword for keyword, value in options.items() if value is not False}
         found: list[tuple[str, ...] | None] = []
         for place in places(self._name, form):
@@ -127,7 +127,7 @@ class Call:
 
     @staticmethod
     def _contradicts(place: Place, options: Mapping[str, Any]) -> bool:
-        """Whether the options speak of this place, yet name none of its words."""
+        """Return whether an option applies to this place, but asks for none of its qualifiers."""
         spoken = [options[keyword] for keyword, _ in place.options.values() if keyword in options]
         if any(isinstance(value, tuple) for value in spoken):
             return True
@@ -138,7 +138,10 @@ class Call:
     def _variants(
         self, form: Form, choices: list[tuple[str, ...] | None], *, narrow: bool
     ) -> Iterator[tuple[Variant, dict[str, int | str | None]]]:
-        """Those that the operands could mean, and whose operands the call gives. Without `narrow`, of any type."""
+        """Yield the variants that take the call's operands, each with where those stand in the call.
+
+        With `narrow`, only variants of the operands' own types and state spaces are tried.
+        """
         leaves = list(_leaves([*(self._args[i] for i in self._positions), *self._named.values()]))
         types = [x.type if isinstance(x, Reg) else x.element for x in leaves]
         words = {str(type_) for type_ in (*types, *map(raw, types))}
@@ -191,7 +194,7 @@ class Call:
         return " with " + ", ".join(f"{keyword}={value!r}" for keyword, value in options.items()) if options else ""
 
     def _explain(self) -> NoReturn:
-        """Blame the first option that no form has beside those before it, or else an operand."""
+        """Raise an error that names the first option that no form combines with those before it, or else an operand."""
         left = forms(self._name)
         accepted: dict[str, Any] = {}
         for keyword, value in self._options.items():

@@ -1,4 +1,4 @@
-"""The methods themselves. Type checkers and editors read `instructions.pyi`, which is generated from the same rows."""
+"""The builder's method for each instruction. Type checkers read `instructions.pyi`, generated from the same rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +22,7 @@ _NUMBERS = (int, float)
 
 
 def _kind(value: Any) -> Any:
-    """All that a plan depends on, where a constant's value is not part of that."""
+    """Return the part of an argument that decides the variant: a register's type, but not a constant's value."""
     if isinstance(value, Ptr):
         return value.space, value.element
     if isinstance(value, _LISTS):

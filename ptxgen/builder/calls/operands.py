@@ -1,4 +1,4 @@
-"""Holding the Python values of a call against a variant's operands."""
+"""Checking the Python values of a call against a variant's operands."""
 
 import numbers
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ class Fit:
         self.variant = variant
         self.types: dict[str, Type] = {}
         self.liberties = 0
-        """How often the spelling says less than the operands do. The variant with the fewest is meant."""
+        """The number of operands whose type or space is more specific than the spelling's. The fewest wins."""
         self._declared = declared
         self._stored: set[str] = set()
         for position, (name, slot) in enumerate(inputs(variant).items()):

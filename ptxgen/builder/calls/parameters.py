@@ -10,23 +10,23 @@ from ptxgen.isa.forms import Form, Group, Variant, role
 from ptxgen.isa.operands import TYPE_VARIABLES, Slot, conditions
 
 PAIR = "pair"
-"""The option that asks for the second of `d|p`."""
+"""The keyword that asks for both results of `d|p`."""
 
 
 class Place(NamedTuple):
-    """How a call settles one group of qualifiers."""
+    """One group of alternative qualifiers, and how a call chooses among them."""
 
     group: Group
     by: Literal["type", "space", "length", None]
-    """What it is read from, if no option gives it."""
+    """The property of the operands that chooses the qualifier, if no keyword does."""
     options: dict[str, tuple[str, Any]]
-    """The keyword and value of each word that has one."""
+    """For each qualifier that a keyword can ask for, that keyword and its value."""
     turn: int
-    """Where a keyword serves two groups, as `types` does, which of them this is."""
+    """Where one keyword serves two groups, as `types` does, the position of this group among them."""
     operands: dict[str, str]
-    """The operand that brings each word with it."""
+    """For each qualifier that giving an operand implies, the name of that operand."""
     default: str | None
-    """What stands here if nothing says otherwise; None if something must."""
+    """The qualifier that is used if the call chooses none. None if the call must choose."""
 
 
 @cache
@@ -71,12 +71,15 @@ def _default(name: str, group: Group) -> str | None:
 
 
 def inputs(variant: Variant) -> dict[str, Slot]:
-    """The operands that the caller gives."""
+    """Return the operands that the caller gives: the sources, and for `wgmma` its accumulator too."""
     return variant.slots if vocabulary.accumulates(variant.name) else variant.sources
 
 
 def positional_inputs(variant: Variant) -> list[str]:
-    """Optional operands go by keyword, as does one with a default that others without one follow."""
+    """Return the operands that are passed by position.
+
+    Optional operands are passed by keyword, as is one with a default that stands before one without.
+    """
     defaults = vocabulary.defaults(variant.name)
     names = [name for name in inputs(variant) if name not in variant.extras]
     last = max((i for i, name in enumerate(names) if name not in defaults), default=-1)

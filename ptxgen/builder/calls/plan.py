@@ -119,7 +119,7 @@ def _lowering(fit: Fit, name: str, slot: Slot, given: dict[str, Any]) -> _Lower:
 
 
 def _bytes_touched(fit: Fit, slot: Memory, name: str, given: dict[str, Any], alignment: int) -> int:
-    """As far as is known while building."""
+    """Return how many bytes an access is known to touch while building, for the check of its bounds."""
     if fit.variant.name == "cp.async" and name == "src" and ("src_size" in given or "ignore_src" in given):
         return 0
     if name in ("dst", "src", "a") and isinstance(given.get("size"), int) and not slot.holds:
@@ -149,7 +149,7 @@ def _vector(fit: Fit, name: str, slot: Values, example: Any) -> _Lower:
 
 
 def _check_descriptor(variant: Variant, bits: int) -> None:
-    """Hold a constant instruction descriptor against the `tcgen05.mma` that it is given to."""
+    """Check a constant instruction descriptor against the `tcgen05.mma` that it is given to."""
     try:
         MmaDescriptor.of(variant.name, variant.qualifiers, bits)
     except DescriptorError as error:

@@ -48,15 +48,15 @@ _KEYWORDS = {
 _FLAG_NAMES = {"2pi": "turns", "multicast::cluster::all": "multicast", "pack::16b": "pack", "unpack::16b": "unpack"}
 
 UNSPOKEN = frozenset("sync block_scale bulk_group mbarrier::complete_tx::bytes mbarrier::arrive::one b1024".split())
-"""No call has a reason to name these."""
+"""The qualifiers that have no keyword, because a call never has to choose them."""
 OPT_IN = frozenset("relu pzo xorsign abs mmio oob 2pi mbarrier_init ashift".split())
-"""A qualifier with one legal value is filled in, unless it is one of these, which change the meaning."""
+"""The qualifiers that a call must ask for even where a form requires them, because they change the result."""
 PREFERRED = ("rn", "rzi", "cta_group::1")
 """The defaults among several choices: to nearest even, to an integer toward zero as in Python, and one block."""
 SELECTOR_KEYWORDS = {"d": "dsel", "a": "asel", "b": "bsel"}
 """The keyword that gives the selector of each operand of a video instruction. `negate=` names operands to negate."""
 INFERRED = ("vec", "count", "rank")
-"""The length of a list of operands gives these."""
+"""The keywords whose value follows from the length of a list of operands."""
 
 # The rest is by instruction; a key is a regular expression for names.
 _POSITIONAL = {
@@ -93,14 +93,14 @@ def _entries(table: dict[str, Any], name: str) -> list[Any]:
 
 
 def method_names() -> dict[str, str]:
-    """The instruction behind each method."""
+    """Return the name of each method, with the name of its instruction."""
     names = {re.sub(r"\.|::", "_", name).lower(): name for name in instructions() if not _WITHOUT.match(name)}
     return {method + "_" * keyword.iskeyword(method): name for method, name in names.items()}
 
 
 @cache
 def option(word: str) -> tuple[str, Any]:
-    """The keyword and the value that ask for a qualifier."""
+    """Return the keyword and the value that ask for a qualifier."""
     for name, pattern in _KEYWORDS.items():
         if re.fullmatch(pattern, word):
             value = word.removeprefix(f"{name}::")
@@ -110,13 +110,13 @@ def option(word: str) -> tuple[str, Any]:
 
 @cache
 def positional(name: str) -> dict[int, str]:
-    """The qualifiers that stand among the operands, by their place."""
+    """Return the keywords of an instruction that are passed by position, by their place among the arguments."""
     return next(iter(_entries(_POSITIONAL, name)), {})
 
 
 @cache
 def type_keywords(name: str) -> Sequence[str | None]:
-    """The keyword for each of a spelling's types. Most have none, since the operands give them."""
+    """Return the keyword for each type of a spelling. Most have none, since the operands give the types."""
     return next(iter(_entries(_TYPE_KEYWORDS, name)), ())
 
 
@@ -126,10 +126,10 @@ def defaults(name: str) -> dict[str, Any | Callable[[Sequence[str]], Any]]:
 
 
 def accumulates(name: str) -> bool:
-    """Whether the result is a source too, and so is passed in as variables."""
+    """Return whether an instruction reads its result too, which is therefore passed in as variables."""
     return name.startswith("wgmma.mma_async")
 
 
 def always(name: str) -> tuple[str, ...]:
-    """Qualifiers that the manual requires though ptxas does not."""
+    """Return the qualifiers that the PTX manual requires of an instruction though ptxas does not."""
     return ("aligned",) if name.startswith("wgmma") else ()

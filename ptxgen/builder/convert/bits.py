@@ -1,4 +1,4 @@
-"""Moving the elements of packed registers about."""
+"""Rearranging the elements of packed registers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ Word = Reg[u32]
 
 
 class Emits(Scalars, Instructions):
-    """What the conversions need of a builder."""
+    """The parts of the builder that the conversions use."""
 
 
 def each_byte(byte: int) -> int:
@@ -24,12 +24,12 @@ def each_half(half: int) -> int:
 
 
 def select(k: Emits, mask: int, ones: Word, zeros: Word) -> Word:
-    """The bits of `ones` where `mask` has a one, and of `zeros` elsewhere."""
+    """Return the bits of `ones` where `mask` has a one, and those of `zeros` elsewhere."""
     return k.lop3(ones, zeros, mask, 0xE4)
 
 
 def gather(k: Emits, words: Sequence[Word], byte: int, stride: int) -> Word:
-    """Four bytes as one word: `byte` of each element of `words`, which are `stride` bytes wide."""
+    """Return one word made of byte number `byte` of four elements of `words`, which are `stride` bytes wide."""
     if stride == 4 and len(words) > 1:
         words = [k.prmt(a, b, 0x0101 * byte + 0x0400) for a, b in pairs(words)]
         return k.prmt(words[0], words[-1], 0x6420)
@@ -37,7 +37,7 @@ def gather(k: Emits, words: Sequence[Word], byte: int, stride: int) -> Word:
 
 
 def pairs(items: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """An odd one out is paired with itself."""
+    """Return the items two by two. An odd last one is paired with itself."""
     return [(chunk[0], chunk[-1]) for chunk in chunks(items, 2)]
 
 
@@ -52,7 +52,7 @@ def as_word(k: Emits, register: Reg[Any]) -> Word:
 
 
 def regroup(k: Emits, registers: Sequence[Reg[Any]], to: Type, count: int) -> list[Reg[Any]]:
-    """The first `count` elements, in registers of another length. What fills up the last one means nothing."""
+    """Return the first `count` elements in registers of the type `to`. Spare lanes of the last one are undefined."""
     type_ = registers[0].type
     registers = registers[: -(-count // type_.lanes)]
     if type_ is to:
@@ -88,5 +88,5 @@ def vector(element: Type, lanes: int) -> Any:
 
 
 def word_of(element: Type) -> Any:
-    """The packed type that fills 32 bits."""
+    """Return the packed type of an element that fills 32 bits."""
     return vector(element, 8 if element is e2m1 else 32 // element.bits)

@@ -1,4 +1,4 @@
-"""The builder's call."""
+"""The method `k.convert`."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, overload
@@ -49,10 +49,11 @@ class Conversions(Emits):
     @overload
     def convert(self, to: type[T], x: Sequence[Reg[Any]], *, rounding: Rounding = None) -> list[Reg[T]]: ...
     def convert(self, to: Any, x: Any, *, rounding: Rounding = None) -> Any:
-        """The elements of a register or a list, lowest first, in registers of the type `to`.
+        """Convert floats to the type `to`, on any target: by `cvt` where it exists, and else in software.
 
-        A list gives a list. A register gives a register, or a tuple if `to` holds fewer elements. Values round to
-        nearest even, and saturate in fp8, fp6 and fp4; ue8m0 rounds up, or with `rounding="rz"` down.
+        `x` is a register or a list of them, lowest element first. A list returns a list. A register returns a register,
+        or a tuple if `to` holds fewer elements. Values round to nearest even, and saturate in fp8, fp6 and fp4; ue8m0
+        rounds up, or with `rounding="rz"` down.
         """
         registers = list(x) if isinstance(x, Sequence) else [x]
         source, to = type_of(*registers), require_type(t.TYPES.get(str(to)) or to)

@@ -9,7 +9,7 @@ class Format(NamedTuple):
     exponent: int
     mantissa: int
     largest_code: int
-    """Of the finite ones."""
+    """The code of the largest finite value."""
 
     @property
     def bias(self) -> int:
@@ -24,7 +24,7 @@ class Format(NamedTuple):
         return self.largest_code < (1 << self.magnitude_bits) - 1
 
     def value(self, code: int) -> float:
-        """Of a code without its sign, read as if all were finite."""
+        """Return the value of a code that has no sign bit, reading infinities and NaNs as if they were finite."""
         exponent, fraction = divmod(code, 1 << self.mantissa)
         return (fraction / (1 << self.mantissa) + (exponent > 0)) * 2.0 ** (max(exponent, 1) - self.bias)
 

@@ -14,7 +14,7 @@ _WIDE = (f32, f16, bf16)
 
 
 class Route:
-    """One conversion of `count` elements. Each step takes and gives registers of any length."""
+    """The conversion of `count` elements. Each step takes and returns registers with any number of lanes."""
 
     def __init__(self, k: Emits, count: int, source: Type, to: Type, rounding: str) -> None:
         self._k: Any = k
@@ -56,7 +56,7 @@ class Route:
         return narrowing.to_bf16(k, values)
 
     def _widen(self, registers: _Registers, source: Type, to: Type) -> _Registers:
-        """Exactly, to pairs of whichever of f16 and bf16 is the best step toward `to`."""
+        """Widen exactly, to pairs of whichever of f16 and bf16 is the better step toward `to`."""
         k = self._k
         for half in [bf16] if source is ue8m0 else [bf16, f16] if to in (bf16, ue8m0) else [f16]:
             if self._has(f"cvt.rn.{half}x2.{source}x2"):
@@ -85,7 +85,7 @@ class Route:
         return self._exactly_bf16(results) if to is bf16 and results[0].type is f16x2 else results
 
     def _exactly_bf16(self, halves: _Registers) -> _Registers:
-        """For values that bf16 holds, nothing needs rounding."""
+        """Return pairs of f16 as pairs of bf16, without rounding, for values that bf16 holds exactly."""
         words = [value.view(u32) for value in self._to_f32(halves)]
         return [self._k.prmt(low, high, 0x7632).view(bf16x2) for low, high in pairs(words)]
 

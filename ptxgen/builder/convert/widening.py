@@ -14,7 +14,7 @@ def _halves(count: int) -> range:
 
 
 def by_table(k: Emits, word: Word, count: int, to: Type) -> list[Reg[Any]]:
-    """e2m1. Its three bits of magnitude are `prmt`'s selectors into a table of eight bytes."""
+    """Widen e2m1 by using its three bits of magnitude as `prmt`'s selectors into a table of eight bytes."""
     codes = [bits_of(FORMATS[e2m1].value(code), to) for code in range(8)]
 
     def look_up(shift: int, selectors: Word) -> Word:
@@ -33,14 +33,14 @@ def by_table(k: Emits, word: Word, count: int, to: Type) -> list[Reg[Any]]:
 
 
 def by_shifting(k: Emits, word: Word, count: int) -> list[Reg[Any]]:
-    """e2m1 to bf16, as `by_scaling`. Each goes to the top of a byte, and its sign fills the byte above."""
+    """Widen e2m1 to bf16 as `by_scaling` does: a code goes to the top of a byte, and its sign fills the next byte."""
     evens, mask = word << 4, each_half(0x81C0)
     extended = (k.prmt(evens, word, 0xC480 + 0x1111 * byte) for byte in _halves(count))
     return [_times(k, ((pair << 2) & mask).view(bf16x2), 2.0**126) for pair in extended]
 
 
 def by_scaling(k: Emits, word: Word, count: int, source: Type, to: Type) -> list[Reg[Any]]:
-    """e4m3 and fp6. Their fields go to the low end of the wide exponent, where subnormals agree, and are scaled up."""
+    """Widen e4m3 or fp6: move the fields to the low end of the wide exponent, where subnormals agree, and multiply."""
     narrow, wide, pair = FORMATS[source], FORMATS[to], vector(to, 2)
     padding, shift = 7 - narrow.magnitude_bits, wide.mantissa - narrow.mantissa
     mask = each_half(0x8000 | ((1 << narrow.magnitude_bits) - 1) << shift)
@@ -60,13 +60,13 @@ def _times(k: Emits, pair: Reg[Any], factor: float) -> Reg[Any]:
 
 
 def e5m2_to_f16(k: Emits, word: Word, count: int, *, canonical: bool) -> list[Reg[Any]]:
-    """It is the upper byte of an f16. Adding zero makes every NaN the canonical one, as any further step would."""
+    """Widen e5m2, which is the upper byte of an f16. With `canonical`, adding zero makes every NaN canonical."""
     halves = [k.prmt(word, 0, 0x1404 + 0x2020 * half).view(f16x2) for half in _halves(count)]
     return [pair + -0.0 if canonical else pair for pair in halves]
 
 
 def ue8m0_to_bf16(k: Emits, word: Word, count: int) -> list[Reg[Any]]:
-    """It is the exponent of a bf16, but for 0, which is 2^-127, and 255, which is NaN."""
+    """Widen ue8m0, which is the exponent of a bf16, except that 0 is 2^-127 and 255 is NaN."""
     results: list[Reg[Any]] = []
     for half in _halves(count):
         codes = k.prmt(word, 0, 0x4140 + 0x0202 * half)
@@ -83,6 +83,6 @@ def ue8m0_to_bf16(k: Emits, word: Word, count: int) -> list[Reg[Any]]:
 
 
 def ue8m0_to_f32(k: Emits, code: Reg[Any]) -> Reg[f32]:
-    """One on its own, which needs no unpacking."""
+    """Widen a single ue8m0, which needs no unpacking."""
     power = k.max((as_word(k, code) << 23).view(f32), 2.0**-127)
     return k.fma(power, 0.0, power)

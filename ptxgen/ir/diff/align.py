@@ -6,16 +6,16 @@ from difflib import SequenceMatcher
 from ptxgen.ir.diff.outline import Line, Name
 
 _THOROUGH = 250_000
-"""Past this many pairs of lines, the commonest lines start no match, which keeps the search from taking minutes."""
+"""Above this many pairs of lines, the commonest lines cannot start a match, or the search would take minutes."""
 
 Pair = tuple[int, int]
 Level = tuple[Sequence[Hashable], Sequence[Hashable]]
 Step = tuple[int | None, int | None]
-"""A line of both outlines, or of one."""
+"""One line of the alignment: a line that both outlines have, or that only one has."""
 
 
 def same(old: Sequence[Line], new: Sequence[Line]) -> bool:
-    """Whether a one-to-one renaming turns one into the other. This alone gives the verdict."""
+    """Return whether a one-to-one renaming turns one outline into the other. This alone decides if they differ."""
 
     def numbered(lines: Sequence[Line]) -> list[object]:
         numbers: dict[Name, int] = {}
@@ -25,7 +25,7 @@ def same(old: Sequence[Line], new: Sequence[Line]) -> bool:
 
 
 def edit(old: Sequence[Line], new: Sequence[Line]) -> tuple[list[Step], dict[Name, Name]]:
-    """The steps from one outline to the other, and the new name of each old one that has a counterpart."""
+    """Return the steps from one outline to the other, and the new name for each old name that has a counterpart."""
     table: dict[Hashable, int] = {}
     both, ancestry, descent, shape = zip(_keys(old, table), _keys(new, table), strict=True)
     orders = [both, ancestry, descent, shape], [both, descent, ancestry, shape]
@@ -52,10 +52,10 @@ def _edit(old: Sequence[Line], new: Sequence[Line], levels: Sequence[Level]) -> 
 
 
 def _keys(lines: Sequence[Line], table: dict[Hashable, int]) -> list[Sequence[Hashable]]:
-    """Ever looser ways to tell lines apart: by what feeds them and what they feed, by either, and by shape alone.
+    """Return keys for the lines, strictest first: by their inputs and their readers, by either, and by shape alone.
 
-    An edit changes the ancestry only of the lines after it, and the descent only of those before it. So a line keeps
-    one of the two, even among hundreds of its shape.
+    An edit changes the inputs only of the lines after it, and the readers only of those before it. So a line keeps one
+    of the two keys, even among hundreds of lines of its shape.
     """
 
     def number(*key: Hashable) -> int:
@@ -98,7 +98,7 @@ class _Side:
         self._forebears: dict[Name, list[Name]] = {}
 
     def pass_over(self, position: int) -> None:
-        """A line of this side alone. Its result may stand in for an operand that no later line names."""
+        """Skip a line that only this side has. Its result may stand in for an operand that no later line names."""
         line = self.lines[position]
         spent = [name for name in _read(line) if self._last[name] == position]
         spent += [older for name in spent for older in self._forebears.get(name, ())]
@@ -111,14 +111,14 @@ class _Side:
 
 
 class _Renaming:
-    """It is built from the top down: two names are partners from the first pair of lines that has them in one place."""
+    """Pairs old names with new ones, from the top down: at the first pair of lines that has both in one place."""
 
     def __init__(self, old: Sequence[Line], new: Sequence[Line]) -> None:
         self._old, self._new = _Side(old), _Side(new)
         self.first: dict[Name, Name] = {}
 
     def pass_over(self, removed: range, added: range) -> None:
-        """Lines that differ. Where one replaces another, their results are still partners."""
+        """Skip lines that differ. Where one replaces another, their results are still paired."""
         for i, j in zip(removed, added, strict=True) if len(removed) == len(added) else ():
             old, new = self._old.lines[i], self._new.lines[j]
             if old.spelling.partition(".")[0] == new.spelling.partition(".")[0] or len(removed) == 1:

@@ -46,7 +46,7 @@ class Line(NamedTuple):
 
 
 def outline(program: Program) -> list[Line]:
-    """Comments, debugging directives, inner braces, `.reg` lines and labels that nothing names are left out."""
+    """Return a program's lines, less comments, debugging directives, inner braces, `.reg` lines and unused labels."""
     module = program.module
     lines = [
         Line(f".version {module.version}"),
@@ -62,7 +62,7 @@ def outline(program: Program) -> list[Line]:
 
 
 def _respaced(text: str) -> str:
-    """Text that the parser keeps as it stands, without its comments and its own spacing."""
+    """Return text that the parser keeps verbatim, without its comments and with uniform spacing."""
     tokens, words = Tokens(text, "<ptx>"), list[str]()
     while tokens.next.kind != "end":
         word = tokens.take().text.replace(_HOLE, "\\0")
@@ -124,7 +124,7 @@ class _Function:
         return Line(indent + self._blank(text, scope, names), tuple(names))
 
     def _blank(self, text: str, scope: Scope, names: list[Name]) -> str:
-        """`text` with holes; what stood in them is added to `names`."""
+        """Return `text` with a hole for each register and label, and add what stood in the holes to `names`."""
 
         def hole(found: re.Match[str]) -> str:
             name, symbol = found[0], scope.find(found[0])

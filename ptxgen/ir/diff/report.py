@@ -1,4 +1,4 @@
-"""The difference between two programs, as a patch and in sum."""
+"""The difference between two programs, as a patch and as counts."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ _SHOWN_SPELLINGS = 12
 
 @frozen
 class Difference:
-    """`instructions` counts each spelling, and `registers` those of each type that are used, as (old, new)."""
+    """How two programs differ. `instructions` counts each spelling and `registers` each type in use, as (old, new)."""
 
     patch: tuple[str, ...]
     instructions: Mapping[str, tuple[int, int]]
@@ -43,7 +43,7 @@ class Difference:
 
 
 def compare(old: Program, new: Program) -> Difference | None:
-    """None if they differ in no more than the names of registers and labels, comments, spacing and line info."""
+    """Return the difference, or None if only names of registers and labels, comments, spacing or line info differ."""
     before, after = outline(old), outline(new)
     if same(before, after):
         return None
@@ -66,7 +66,7 @@ def _sum(title: str, counts: Mapping[str, tuple[int, int]]) -> str:
 
 
 def _hunks(old: Sequence[Line], new: Sequence[Line]) -> Iterator[str]:
-    """Old lines take the new names, so that the two can be read together; ' marks a register that has none."""
+    """Yield the patch's lines. Old lines are shown with the new names, and ' marks a register that has no new name."""
     steps, renamed = edit(old, new)
     taken = {name.text for line in new for name in line.names if name.is_register}
     retyped = {name for a, b in renamed.items() if a.kind != b.kind for name in (a, b)}

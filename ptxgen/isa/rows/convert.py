@@ -22,7 +22,7 @@ _NEWEST = {"rz": RUBIN, "pzo": RUBIN, "scaled::n1::ue8m0": RUBIN}
 
 
 def _overflowing(to: str) -> str:
-    """The integer types with values that `to` lacks."""
+    """Return the integer types that have values outside the range of `to`."""
     limits = integer_range(TYPES[to])
     ranges = {name: integer_range(TYPES[name]) for name in _INTEGER.split("|")}
     return "|".join(name for name, values in ranges.items() if values[0] not in limits or values[-1] not in limits)

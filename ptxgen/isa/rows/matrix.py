@@ -23,7 +23,7 @@ _SUMS = {"f16": ("f16x2", 2), "f32": ("f32", 1), "s32": ("s32", 1), "f64": ("f64
 
 
 def _fragments(shape: str, inputs: str, sums: str, sparsity: int = 1) -> str:
-    """A warp holds each operand once, spread evenly over its lanes."""
+    """Return the operands of an `mma`. A warp holds each matrix once, spread evenly over its lanes."""
     m, n, k = map(int, re.findall(r"\d+", shape))
     bits, word = _BITS[inputs.partition("|")[0]], "f64" if inputs == "f64" else "%b32"
     register, lanes = _SUMS[sums]

@@ -31,7 +31,10 @@ _ACCESS_NEEDS = {
 
 
 def _accesses(name: str, operands: str, kinds: dict[str, str], others: dict[str, str], prefetch: str) -> Iterator[Form]:
-    """`kinds` are the ways to touch global memory, each with its cache choices; `others` gives the rest's spaces."""
+    """Yield the forms of a load or a store.
+
+    `kinds` are the ways to access global memory, each with its cache choices. `others` gives the other state spaces.
+    """
     for kind, caches in kinds.items():
         hint = HINT if caches else ""
         yield from (Form(f"{name} {kind}{caches}{hint}{prefetch}{elements}", operands) for elements in _ELEMENTS)
