@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-GOLDEN_TARGETS := sm_80 sm_120a
+GOLDEN_TARGETS := sm_80 sm_90a sm_100a sm_120a
 
 .PHONY: demo test test-full test-models check-wheel dist lint golden generate docs bench
 
-demo: .venv/has-cuda $(if $(value MODEL),.venv/has-models)
+# With a model and a GPU, the demo times torch too.
+demo: .venv/has-cuda $(if $(value MODEL),.venv/has-models $(if $(shell command -v nvidia-smi),.venv/has-torch))
 	$(BIN)/python examples/demo.py --model "$$MODEL"
 
 test: .venv/has-dev

@@ -1,6 +1,10 @@
-"""The whole path: write the NVFP4 kernels' PTX, assemble it, and run a linear layer on a seeded or a real matrix."""
+"""The whole path: write and assemble kernels, and run a linear layer on a seeded or a real matrix.
+
+The layer runs through the H100's kernels and the RTX 5090's: on the GPU if it is of that kind, and else on the simulator.
+"""
 
 import argparse
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -11,13 +15,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 import ptxgen
-from ptxgen import checkpoints, ops
+from ptxgen import Device, Simulator, checkpoints, ops, tuning
 from ptxgen.errors import InputError, PtxgenError
 from ptxgen.kernels import absmax, dequantize_nvfp4, gemm_nvfp4, gemm_w4a16, quantize_nvfp4
 
 TOKENS = 130
 K_MULTIPLE = 16
 FLOATS = "bfloat16", "float16", "float32"
+PRODUCTS = {
+    "sm_90a": [("bf16", "bf16"), ("e4m3,granularity=128", "fp8_block"), ("bf16", "nvfp4")],
+    "sm_120a": [("nvfp4", "nvfp4")],
+}
+"""For each target, the formats of the input and of the weights."""
+BF16_ROUNDING = 2.0**-8
 
 
 def preference(name: str) -> tuple[bool, bool, str]:
@@ -33,14 +43,43 @@ def real_weights(model: str) -> tuple[str, NDArray[Any]]:
     raise InputError(f"{model} has no float matrix whose width is a multiple of {K_MULTIPLE}.")
 
 
+def values_of(operand: Any) -> NDArray[Any]:
+    return (ops.dequantize(operand) if isinstance(operand, ops.QuantizedTensor) else operand).numpy().astype(float)
+
+
 def relative_error(actual: NDArray[Any], exact: NDArray[Any]) -> float:
     return float(np.linalg.norm(actual - exact) / np.linalg.norm(exact))
 
 
+def time_of_torch(x: NDArray[Any], w: NDArray[Any]) -> str:
+    torch = importlib.util.find_spec("torch") and importlib.import_module("torch")
+    if not torch or not torch.cuda.is_available():
+        return "install a CUDA build of torch to see its time"
+    rows, weights = (torch.from_numpy(each.astype(np.float32)).cuda().bfloat16() for each in (x, w))
+    return f"torch takes {tuning.measure(lambda: rows @ weights.T).median:.1f} µs in bf16"
+
+
+def run_layer(device: Device, x: NDArray[Any], w: NDArray[Any], formats: tuple[str, str]) -> bool:
+    """Print a row of the table, and return whether the kernel's own error is within the rounding of its result."""
+    left, right = (
+        device.array(values) if name == "bf16" else ops.quantize(device.array(values), name)
+        for values, name in zip((x, w), formats, strict=True)
+    )
+    out = ops.matmul(left, right)
+    own = relative_error(values_of(out), values_of(left) @ values_of(right).T)
+    whole = relative_error(values_of(out), x.astype(float) @ w.astype(float).T)
+    time = "simulated, so not timed"
+    if not isinstance(device, Simulator):
+        times = tuning.measure(lambda: ops.matmul(left, right, out=out), device=device)
+        time = f"{times.median:.1f} µs; {time_of_torch(x, w)}"
+    print(f"{device.target.name:<9}{' by '.join(formats):<35}{own:<9.1e}{whole:<9.1e}{time}", flush=True)
+    return own < BF16_ROUNDING
+
+
 def demo(model: str, folder: Path) -> bool:
     random = np.random.default_rng(0)
-    name, w = real_weights(model) if model else ("seeded", random.normal(size=(384, 576)).astype(ml_dtypes.bfloat16))
-    x = random.normal(size=(TOKENS, w.shape[1])).astype(ml_dtypes.bfloat16)
+    name, w = real_weights(model) if model else ("seeded", random.normal(size=(384, 576)))
+    x, w = (each.astype(ml_dtypes.bfloat16) for each in (random.normal(size=(TOKENS, w.shape[1])), w))
     device = ptxgen.get_device()
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -50,16 +89,16 @@ def demo(model: str, folder: Path) -> bool:
         if subprocess.run([sys.executable, "-m", "ptxgen", "check", str(path)]).returncode:
             return False
 
-    qx, qw = ops.quantize(x, "nvfp4", device=device), ops.quantize(w, "nvfp4", device=device)
-    y = ops.matmul(qx, qw, out_dtype="float32")
-    kernel_error = relative_error(y, ops.dequantize(qx).astype(float) @ ops.dequantize(qw).astype(float).T)
-    print(f"\nDevice:  {device}\nWeights: {name}, {w.shape[0]}x{w.shape[1]} {w.dtype}; {TOKENS} seeded rows of input")
-    print("Relative error of the NVFP4 GEMM, against a float64 product")
-    print(f"  of the dequantised operands: {kernel_error:.1e} (the kernel's own)")
-    print(
-        f"  of the original operands:    {relative_error(y, x.astype(float) @ w.astype(float).T):.1e} (4-bit rounding)"
-    )
-    return bool(kernel_error < w.shape[1] * np.finfo(np.float32).eps)
+    print(f"\nDevice:  {device}\nWeights: {name}, {w.shape[0]}x{w.shape[1]}; {TOKENS} seeded rows of input\n")
+    print("Relative errors of the bf16 result, against float64 products: of the operands as they are stored, which is")
+    print("the kernel's own error, and of the original ones, which adds that of quantising them.\n")
+    print(f"{'Target':<9}{'Operands':<35}{'Own':<9}{'Whole':<9}Time")
+    rows = [
+        run_layer(device if device.target.name == target else Simulator(target), x, w, formats)
+        for target, products in ({device.target.name: [("bf16", "nvfp4")]} | PRODUCTS).items()
+        for formats in products
+    ]
+    return all(rows)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from ptxgen.isa.chips import get_chip
 from ptxgen.isa.targets import get_target
 from ptxgen.kernels import CATALOGUE
 from ptxgen.kernels.gemm.choice import candidates
+from ptxgen.kernels.gemm.kernel import launch_of
 from ptxgen.kernels.gemm.model import estimate
 from ptxgen.kernels.gemm.options import Operation
 from ptxgen.kernels.gemm.plan import Problem
@@ -30,6 +31,13 @@ CASES = [
     ("bf16", "sm_90a"),
     ("fp8", "sm_90a"),
     ("bf16", "sm_80"),
+]
+HOPPER = [
+    ("bf16", ("bf16", "bf16"), [(8192, 8192, 8192), (512, 4096, 4096), (128, 6144, 4096)]),
+    ("int8", ("int8", "int8"), [(8192, 8192, 8192)]),
+    ("fp8, row scales", ("fp8_token", "fp8_token"), [(8192, 8192, 8192)]),
+    ("fp8, block scales", ("e4m3,granularity=128", "fp8_block"), [(4096, 7168, 4096), (128, 7168, 4096)]),
+    ("bf16 by NVFP4", ("bf16", "nvfp4"), [(2048, 24576, 4096), (256, 24576, 4096), (64, 24576, 4096)]),
 ]
 QWEN3_8B = {"qkv": (6144, 4096), "o": (4096, 4096), "gate and up": (24576, 4096), "down": (4096, 12288)}
 
@@ -117,18 +125,35 @@ def print_loops(kinds: list[str], peers: list[Path]) -> None:
         print(f"| given | {row} |")
 
 
+def print_hopper() -> None:
+    """What `ops.matmul` picks on an H100, with the SASS of that kernel's main loop."""
+    print(
+        "\n| Operands | M x N x K | Tile | Stages | Cluster | Tiles | Others per `wgmma` | Spill bytes |\n"
+        + "|---" * 8
+        + "|"
+    )
+    for title, (a, b), shapes in HOPPER:
+        for shape in shapes:
+            best = candidates(Operation(a=a, b=b), Problem(*shape), get_chip("h100"))[0]
+            config, program = best.plan.config, launch_of(best).build("sm_90a")
+            row = next(measure(title, f"{config.tile_m}x{config.tile_n}x{config.tile_k}", program))
+            tiles = f"{best.tiles}" + f", {best.split_tiles} split" * bool(best.split_tiles)
+            cells = title, "x".join(map(str, shape)), row.tile, config.stages, f"{config.cluster_m}x{config.cluster_n}"
+            print("|", *(f"{x} |" for x in [*cells, tiles, f"{row.loop.others_per_mma:.1f}", row.usage.spill_bytes]))
+
+
 def print_choices() -> None:
     """What `ops.matmul` picks, by the model."""
     chip, problems = get_chip("rtx5090"), {"": [Problem(2048, 2048, 1024), Problem(4096, 4096, 4096)]}
-    problems |= {name: [Problem(m, *sides) for m in (1, 32, 2048)] for name, sides in QWEN3_8B.items()}
-    print(f"\nModelled for NVFP4 on {chip.name}, with bf16 rows at M = 1; not measured.\n")
+    problems |= {name: [Problem(m, *sides) for m in (32, 2048)] for name, sides in QWEN3_8B.items()}
+    print(f"\nModelled for NVFP4 on {chip.name}; not measured.\n")
     print(
         "| Layer | M x N x K | Tile | Blocks | Tiles split along K | Wave fill | Binds | Modelled µs |\n"
         + "|---" * 8
         + "|"
     )
     for name, problem in ((key, each) for key in problems for each in problems[key]):
-        best = candidates(Operation(a="bf16" if problem.m == 1 else "nvfp4", b="nvfp4"), problem, chip)[0]
+        best = candidates(Operation(a="nvfp4", b="nvfp4"), problem, chip)[0]
         found, options = estimate(best, chip), best.plan.config
         cells = name, "x".join(map(str, problem[:3])), f"{options.tile_m}x{options.tile_n}x{options.tile_k}", best.grid
         print(
@@ -155,4 +180,5 @@ if __name__ == "__main__":
         print_loops(options.kinds, options.peers)
     except PtxgenError as error:
         parser.exit(2, error.render() + "\n")
+    print_hopper()
     print_choices()
