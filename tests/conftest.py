@@ -33,7 +33,7 @@ def _settled_heap():
 @pytest.fixture(autouse=True)
 def _environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("PTXGEN_DEVICE", "sim")
-    monkeypatch.setenv("PTXGEN_SANITIZE", "1")
+    monkeypatch.setenv("PTXGEN_SANITIZE", "strict")
     monkeypatch.setenv("PTXGEN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
 
 

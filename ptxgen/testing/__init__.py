@@ -25,6 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="TARGET",
         help=f"What the simulator of the device fixture stands for (default: {DEFAULT_TARGET}).",
     )
+    parser.addini("ptx_strict", "Give the fixtures' simulator the strict sanitiser.", type="bool", default=False)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -53,8 +54,9 @@ def ptx_golden(request: pytest.FixtureRequest) -> Iterator[Golden]:
 
 @pytest.fixture(scope="session")
 def ptx_simulator(pytestconfig: pytest.Config) -> "ptxgen.Simulator":
-    """The simulator, with the sanitiser on."""
-    return ptxgen.Simulator(pytestconfig.getoption("--ptx-target"), sanitize=True)
+    """The simulator, with the sanitiser on; with its strict setting if the project sets `ptx_strict`."""
+    target = pytestconfig.getoption("--ptx-target")
+    return ptxgen.Simulator(target, sanitize="strict" if pytestconfig.getini("ptx_strict") else True)
 
 
 @pytest.fixture(scope="session")

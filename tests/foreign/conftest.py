@@ -20,6 +20,12 @@ def each_device(request):
         pytest.skip("there is no GPU")
 
 
+@pytest.fixture(scope="session")
+def sim(ptx_simulator):
+    """With the default sanitiser: other compilers leave out fences that the strict one asks for."""
+    return ptxgen.Simulator(ptx_simulator.target, sanitize=True)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

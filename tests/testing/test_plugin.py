@@ -178,3 +178,29 @@ def test_without_a_gpu_its_half_is_skipped(project, driver):
 def test_an_unknown_target_is_a_usage_error(project):
     code, out = project.run("--ptx-target", "sm_99")
     assert (code, "Unknown target 'sm_99'" in out) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+UNFENCED = """
+import numpy as np
+from ptxgen import Ptr, kernel, u32
+
+@kernel(block=1, grid=1)
+def unfenced(k, x: Ptr[u32]):
+    k.st(tile := k.shared(u32, 4), [k.mov(u32, 1)] * 4)
+    k.st(x, 2)
+    k.fence_proxy("async", space="shared::cta")
+    k.cp_async_bulk(x, tile, 16)
+    k.cp_async_bulk_commit_group()
+    k.cp_async_bulk_wait_group(0)
+
+def test_it(ptx_simulator):
+    ptx_simulator.load(unfenced.build("sm_90")).launch(np.zeros(4, "u4"))
+"""
+
+
+def test_the_sanitiser_is_strict_only_where_the_project_asks(project):
+    project.write(UNFENCED)
+    assert project.run()[0] == 0
+    project.pytester.makeini("[pytest]\nptx_strict = true")
+    code, printed = project.run()
+    assert (code, "no proxy fence" in printed) == (1, True)
