@@ -38,6 +38,7 @@ nav:
       - builder.md
       - instructions.md
       - conversions.md
+      - lifting.md
       - tiles.md
   - Running:
       - devices.md
