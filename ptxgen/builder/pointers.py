@@ -120,7 +120,7 @@ class Ptr(Generic[T]):
                 base = compute(emitter, address, f"mad.lo.s{address.bits}", name, stride, start)
         return Ptr(self.element, self.space, base, self._offset, multiple, None, self._demands)
 
-    def row(self, index: Reg[u32] | int, pitch: Reg[u32]) -> "Ptr[T]":
+    def row(self, index: Reg[u32] | int, pitch: Reg[u32] | int) -> "Ptr[T]":
         """The address that is `index` times `pitch` bytes on, in one instruction and with no overflow."""
         emitter, address = self._region.emitter, self._base.type
         sources = as_operand(emitter, pitch, u32), as_operand(emitter, index, u32), self._use(emitter)

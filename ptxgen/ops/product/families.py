@@ -6,13 +6,14 @@ from itertools import zip_longest
 
 from ptxgen.isa.chips import Chip
 from ptxgen.kernels.gemm.choice import gemm_launches
+from ptxgen.kernels.gemv.launches import gemv_launches
 from ptxgen.kernels.launch import Launch
 from ptxgen.kernels.product import Product
 
 Family = Callable[[Product, Chip], Sequence[Launch]]
 
 
-FAMILIES: list[Family] = [gemm_launches]
+FAMILIES: list[Family] = [gemv_launches, gemm_launches]
 """In order of preference. The general GEMMs come last, and raise the reason where a product cannot be made at all."""
 
 

@@ -1,0 +1,88 @@
+"""The rows of activations, as the MMA's second operand, and the RMS norm that may be folded into them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ptxgen.builder.convert.bits import chunks
+from ptxgen.builder.pointers import Ptr
+from ptxgen.builder.values import Reg
+from ptxgen.isa.types import bf16x2, f32, u32
+from ptxgen.kernels.gemv.plan import QUAD
+from ptxgen.kernels.gemv.share import Share
+from ptxgen.kernels.gemv.unpack import in_order_of_weights, times
+from ptxgen.kernels.llm.norm import inverse_rms
+from ptxgen.tiles.words import Words
+
+_VECTOR = 8
+"""The number of activations in one load."""
+
+
+class Rows:
+    """A warp's step of each row goes straight to registers, a pass ahead. Unused rows repeat used ones.
+
+    With the norm, the rows are multiplied by its weight here, and their sums by `inverse_rms` in the epilogue.
+    """
+
+    def __init__(self, share: Share, given: Mapping[str, Any], first_row: Reg[u32]) -> None:
+        self._share, self._given, k, plan = share, given, share.k, share.plan
+        options = plan.options
+        self._column = share.warp * plan.step + share.in_quad * plan.run
+        rows = (k.min(share.line % options.rows + 8 * half, given["m"] - 1) for half in range(plan.halves))
+        starts: list[Ptr[Any]] = [given["a"].row(first_row + row, 2 * options.depth) for row in rows]
+        starts += [given["norm_weight"]] if options.norm else []
+        self._sources = [start + self._column for start in starts]
+        self._loaded = [k.vars(u32, plan.chunks * plan.run // 2, 0) for _ in self._sources]
+        if options.norm:
+            self._squares = [k.vars(f32, 4, 0.0) for _ in range(plan.halves)]
+            self._shared_squares = k.shared(f32, options.rows * options.warps, dynamic=True)
+
+    def load(self, pass_: Reg[u32] | int) -> None:
+        """Start to load the activations of a pass. Those past the end of a row are zeros."""
+        k, plan = self._share.k, self._share.plan
+        if isinstance(pass_, Reg) and not plan.has_tail:
+            pass_ = k.min(pass_, plan.passes - 1)
+        start = pass_ * (plan.options.warps * plan.step)
+        offsets = [chunk * QUAD * plan.run + i for chunk in range(plan.chunks) for i in range(0, plan.run, _VECTOR)]
+        for source, loaded in zip(self._sources, self._loaded, strict=True):
+            moved = source + start
+            for offset, words in zip(offsets, chunks(loaded, _VECTOR // 2), strict=True):
+                exists = self._column + start + offset < plan.options.depth if plan.has_tail else None
+                for word in words if plan.has_tail else ():
+                    word.set(0)
+                k.ld((moved + offset).view(u32), vec=4, out=words, when=exists)
+
+    def take(self) -> list[Words]:
+        """Return the loaded pairs for each eight rows, in the order of the weights."""
+        k, plan = self._share.k, self._share.plan
+        halves = [[word.get() for word in words] for words in self._loaded]
+        if plan.options.norm:
+            weights = [word.view(bf16x2) for word in halves.pop()]
+            self._add_squares(halves)
+            halves = [
+                [times(k, word.view(bf16x2), weight).view(u32) for word, weight in zip(words, weights, strict=True)]
+                for words in halves
+            ]
+        return [in_order_of_weights(k, plan, words) for words in halves]
+
+    def _add_squares(self, halves: list[Words]) -> None:
+        """The sums of squares are the diagonal of the rows' product with themselves."""
+        for sums, words in zip(self._squares, halves, strict=True):
+            for low, high in chunks(words, 2):
+                operands = (low, low, high, high), (low, high), sums
+                self._share.k.mma("m16n8k16", *operands, types=("bf16", "bf16"), out=sums)
+
+    def store_squares(self) -> None:
+        """Put the warp's sums of squares in shared memory."""
+        share, k, options = self._share, self._share.k, self._share.plan.options
+        on_diagonal = (share.in_quad == share.line // 2) & (share.line < options.rows)
+        own = self._shared_squares + (share.warp * options.rows + share.line)
+        for half, sums in enumerate(self._squares):
+            k.st(own + 8 * half, k.selp(sums[0], sums[1], share.line % 2 == 0), when=on_diagonal)
+
+    def inverse_rms(self, row: Reg[u32]) -> list[Reg[f32]]:
+        """Return the norm's factors for an even row and the next, once every warp has stored its squares."""
+        k, options = self._share.k, self._share.plan.options
+        own = self._shared_squares + row
+        parts = [k.ld(own + warp * options.rows, vec=2) for warp in range(options.warps)]
+        totals = (sum(column[1:], column[0]) for column in zip(*parts, strict=True))
+        return [inverse_rms(k, total, options.depth, self._given["eps"]) for total in totals]
