@@ -181,7 +181,7 @@ class Scheme:
         return 1 + self.zero_point
 
     def but(self, **changes: Any) -> "Scheme":
-        """Return the scheme with some fields changed. A default `store` or `recipe` becomes the new scheme's default."""
+        """Return the scheme with some fields changed. A default `store` or `recipe` becomes the new default."""
         unchosen: dict[str, Any] = {
             name: "" for name in ("store", "recipe") if getattr(self, name) == getattr(self, f"{name}s")[0]
         }

@@ -151,8 +151,8 @@ _ShapeOf6: TypeAlias = Literal["m64n8k64", "m64n16k64", "m64n24k64", "m64n32k64"
 class Instructions(Base):
     @overload
     def abs(self, a: Reg[_T0] | int, *, out: Var[_T0] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T0]:
-        """`abs`. `.relu` clamps a negative result to zero; `sad` is `c + |a - b|`. `copysign` gives `b` the sign of
-        `a`."""
+        """`abs`. Negate, or take a magnitude, minimum or maximum. `.relu` clamps a negative result to zero; `sad` is `c
+        + |a - b|`. Negate or take the magnitude; `copysign` gives `b` the sign of `a`."""
     @overload
     def abs(self, a: Reg[_T1] | float, *, ftz: bool = ..., out: Var[_T1] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T1]: ...
     @overload
@@ -161,8 +161,8 @@ class Instructions(Base):
         """`activemask`. Reduce a predicate across lanes, or find the lanes that hold the same value."""
     @overload
     def add(self, a: Reg[_T3] | int, b: Reg[_T3] | int, *, out: Var[_T3] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T3]:
-        """`add`. They wrap, unless `.sat`. `.cc` sets the carry, and `addc` and `subc` take it in. Without a rounding,
-        ptxas may fuse a `mul` and an `add`. `.sat` clamps to [0, 1]."""
+        """`add`. The result wraps, unless `.sat` clamps it. `.cc` sets the carry flag, and `addc` and `subc` read it.
+        Without a rounding qualifier, ptxas may fuse a `mul` and an `add`. `.sat` clamps to [0, 1]."""
     @overload
     def add(self, a: Reg[_T4] | int, b: Reg[_T4] | int, *, sat: bool = ..., out: Var[_T4] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T4]: ...
     @overload
@@ -182,10 +182,12 @@ class Instructions(Base):
     @overload
     def add(self, a: _Reg0, b: Reg[_D0], *, rounding: Literal["rn"] | None = ..., satfinite: bool = ..., out: Var[_D0] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_D0]: ...
     def addc(self, a: Reg[_T5] | int, b: Reg[_T5] | int, *, cc: bool = ..., out: Var[_T5] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T5]:
-        """`addc`. They wrap, unless `.sat`. `.cc` sets the carry, and `addc` and `subc` take it in."""
+        """`addc`. The result wraps, unless `.sat` clamps it. `.cc` sets the carry flag, and `addc` and `subc` read
+        it."""
     @overload
     def and_(self, a: Reg[t.pred] | bool, b: Reg[t.pred] | bool, *, out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
-        """`and`. Bitwise. `cnot` is C's `!`; `lop3`'s table is its function of 0xF0, 0xCC and 0xAA."""
+        """`and`. Operate on each bit. `cnot` is C's `!`. The table of `lop3` is the wanted function applied to 0xF0,
+        0xCC and 0xAA."""
     @overload
     def and_(self, a: Reg[_T8] | int, b: Reg[_T8] | int, *, out: Var[_T8] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T8]: ...
     def applypriority(self, a: Ptr[Any], size: Literal[128] = ..., *, evict: Literal["L2::evict_normal"] | None = ..., when: Reg[t.pred] | None = ...) -> None:
@@ -261,9 +263,9 @@ class Instructions(Base):
     def brkpt(self, *, when: Reg[t.pred] | None = ...) -> None:
         """`brkpt`. Abort the grid, stop in a debugger, sleep, or count a profiler event."""
     def clmad_hi(self, a: Reg[t.u64] | int, b: Reg[t.u64] | int, c: Reg[t.u64] | int, *, out: Var[t.u64] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u64]:
-        """`clmad.hi`. A half of the product of two polynomials over GF(2), plus `c`."""
+        """`clmad.hi`. Give one half of the product of two polynomials over GF(2), plus `c`."""
     def clmad_lo(self, a: Reg[t.u64] | int, b: Reg[t.u64] | int, c: Reg[t.u64] | int, *, out: Var[t.u64] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u64]:
-        """`clmad.lo`. A half of the product of two polynomials over GF(2), plus `c`."""
+        """`clmad.lo`. Give one half of the product of two polynomials over GF(2), plus `c`."""
     @overload
     def clusterlaunchcontrol_query_cancel(self, mode: Literal["is_canceled"], response: _Any128 | int, *, out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
         """`clusterlaunchcontrol.query_cancel`. Take over a cluster that has not started yet, and read which one it
@@ -278,11 +280,12 @@ class Instructions(Base):
     def clz(self, a: _Reg2 | int, *, out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
         """`clz`. Count set bits or leading zeros, find the highest bit or the nth, or reverse the bits."""
     def cnot(self, a: Reg[_T8] | int, *, out: Var[_T8] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T8]:
-        """`cnot`. Bitwise. `cnot` is C's `!`; `lop3`'s table is its function of 0xF0, 0xCC and 0xAA."""
+        """`cnot`. Operate on each bit. `cnot` is C's `!`. The table of `lop3` is the wanted function applied to 0xF0,
+        0xCC and 0xAA."""
     def copysign(self, a: Reg[_T16] | float, b: Reg[_T16] | float, *, out: Var[_T16] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T16]:
-        """`copysign`. `copysign` gives `b` the sign of `a`."""
+        """`copysign`. Negate or take the magnitude; `copysign` gives `b` the sign of `a`."""
     def cos(self, a: Reg[t.f32] | float, *, rounding: Literal["approx"] | None = ..., ftz: bool = ..., turns: bool = ..., out: Var[t.f32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f32]:
-        """`cos`. Approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns."""
+        """`cos`. The results are approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns."""
     @overload
     def cp_async(self, dst: Ptr[Any], src: Ptr[Any], size: Literal[16] = ..., *, cache: Literal["cg"] | None = ..., prefetch: Literal["L2::64B", "L2::128B", "L2::256B"] | None = ..., src_size: Reg[t.u32] | Reg[t.b32] | int | None = ..., policy: Reg[t.u64] | Reg[t.b64] | int | None = ..., when: Reg[t.pred] | None = ...) -> None:
         """`cp.async`. Copy from global to shared memory in the background. Only `src_size` bytes are read, or none
@@ -304,7 +307,8 @@ class Instructions(Base):
     @overload
     def cp_async_bulk(self, dst: Ptr[Any], src: Ptr[Any], size: Reg[t.u32] | Reg[t.b32] | int, *, policy: Reg[t.u64] | Reg[t.b64] | int | None = ..., byte_mask: Reg[t.u16] | Reg[t.b16] | int | None = ..., when: Reg[t.pred] | None = ...) -> None: ...
     def cp_async_bulk_commit_group(self, *, when: Reg[t.pred] | None = ...) -> None:
-        """`cp.async.bulk.commit_group`. As for `cp.async`; with `.read`, wait only until the sources have been read."""
+        """`cp.async.bulk.commit_group`. Close a group of this thread's bulk copies, or wait until at most `pending`
+        groups are in flight. With `.read`, wait only until their sources have been read."""
     @overload
     def cp_async_bulk_prefetch(self, src: Ptr[Any], size: Reg[t.u32] | Reg[t.b32] | int, *, level: Literal["L2"] | None = ..., policy: Reg[t.u64] | Reg[t.b64] | int | None = ..., when: Reg[t.pred] | None = ...) -> None:
         """`cp.async.bulk.prefetch`. Bring bytes, or a box of a tensor, into L2."""
@@ -369,7 +373,8 @@ class Instructions(Base):
     def cp_async_bulk_tensor(self, dst: _SrcOf1, src: Ptr[Any], *, mode: Literal["tile", "im2col_no_offs", "tile::scatter4"] | None = ..., policy: Reg[t.u64] | Reg[t.b64] | int | None = ..., when: Reg[t.pred] | None = ...) -> None: ...
     @overload
     def cp_async_bulk_wait_group(self, pending: int, *, read: bool = ..., when: Reg[t.pred] | None = ...) -> None:
-        """`cp.async.bulk.wait_group`. As for `cp.async`; with `.read`, wait only until the sources have been read."""
+        """`cp.async.bulk.wait_group`. Close a group of this thread's bulk copies, or wait until at most `pending`
+        groups are in flight. With `.read`, wait only until their sources have been read."""
     @overload
     def cp_async_bulk_wait_group(self, pending: int, *, sync_restrict: Literal["proxy::async"] | None = ..., when: Reg[t.pred] | None = ...) -> None: ...
     def cp_async_commit_group(self, *, when: Reg[t.pred] | None = ...) -> None:
@@ -420,10 +425,12 @@ class Instructions(Base):
         the accesses."""
     @overload
     def cvt(self, to: Literal["s8"] | type[t.s8], a: _Reg3 | int, *, out: Var[t.s8] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s8]:
-        """`cvt`. Extend or chop, or with `.sat` clamp. Floats always clamp when they become integers. `.rni` and its
-        kin round to a whole number. `.sat` clamps to [0, 1], and `.satfinite` to the finite range. `a` lands in the
-        upper half. `.pzo` makes every zero positive, and `scale` divides first. Exact, unless `scale` multiplies the
-        results out of range. `random` is added to the bits that are dropped. The first source lands highest."""
+        """`cvt`. Extend or truncate, or with `.sat` clamp. Floats always clamp when they become integers. `.rni`,
+        `.rzi`, `.rmi` and `.rpi` round to a whole number. `.sat` clamps to [0, 1], and `.satfinite` to the finite
+        range. Round two floats into one register, with `a` in the upper half. `.pzo` makes every zero positive, and the
+        sources are first divided by `scale`. Convert a packed pair to a wider one. This is exact, unless multiplying by
+        `scale` takes a result out of range. Round after adding `random` to the bits that are dropped. The first source
+        goes in the highest bits."""
     @overload
     def cvt(self, to: Literal["s16"] | type[t.s16], a: _Reg3 | int, *, out: Var[t.s16] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s16]: ...
     @overload
@@ -650,7 +657,8 @@ class Instructions(Base):
         """`discard`. Fetch a line early, lower its priority, or drop it without writing it back."""
     @overload
     def div(self, a: Reg[_T17] | int, b: Reg[_T17] | int, *, out: Var[_T17] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T17]:
-        """`div`. The quotient rounds toward zero. Correctly rounded, or fast with `.approx` or `.full`."""
+        """`div`. Give the quotient, rounded toward zero, or the remainder. Divide, or take a reciprocal or a square
+        root: correctly rounded, or faster with `.approx` or `.full`."""
     @overload
     def div(self, a: Reg[t.f32] | float, b: Reg[t.f32] | float, *, rounding: Literal["rm", "rn", "rp", "rz", "full", "approx"] | None = ..., ftz: bool = ..., out: Var[t.f32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f32]: ...
     @overload
@@ -677,17 +685,17 @@ class Instructions(Base):
     @overload
     def dp4a(self, a: Reg[t.s32] | int, b: Reg[t.u32] | int, c: Reg[t.s32] | Reg[t.b32] | int, *, out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
     def elect(self, members: Reg[t.u32] | Reg[t.b32] | int = ..., *, out: Sequence[Var[Any]] | None = ..., when: Reg[t.pred] | None = ...) -> tuple[Reg[t.u32], Reg[t.pred]]:
-        """`elect`. Pick one lane of `members`: gives its number, and a predicate that holds in it alone."""
+        """`elect`. Pick one lane of `members`: give its number, and a predicate that holds only in that lane."""
     @overload
     def ex2(self, a: Reg[_T18] | float, *, rounding: Literal["approx"] | None = ..., ftz: bool = ..., out: Var[_T18] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T18]:
-        """`ex2`. Approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns."""
+        """`ex2`. The results are approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns."""
     @overload
     def ex2(self, a: Reg[_T6] | float, *, rounding: Literal["approx"] | None = ..., out: Var[_T6] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T6]: ...
     def exit(self, *, when: Reg[t.pred] | None = ...) -> None:
         """`exit`. Jump, return or end the thread. `.uni` promises that the whole warp goes one way."""
     @overload
     def fence(self, *, sem: Literal["sc", "acq_rel", "acquire", "release"] | None = ..., scope: Literal["cta", "gpu", "sys", "cluster"], when: Reg[t.pred] | None = ...) -> None:
-        """`fence`. Order this thread's memory accesses, as a scope sees them."""
+        """`fence`. Order this thread's memory accesses, as the threads of a scope see them."""
     @overload
     def fence(self, *, sem: Literal["acquire"] | None = ..., scope: Literal["cluster"] | None = ..., sync_restrict: Literal["shared::cluster"] | None = ..., when: Reg[t.pred] | None = ...) -> None: ...
     @overload
@@ -738,7 +746,7 @@ class Instructions(Base):
         """`griddepcontrol`. Let the next grid start, or wait until the one before has finished."""
     @overload
     def ld(self, a: Ptr[_T], *, sem: Literal["weak"] | None = ..., cache: _CacheOf0 | None = ..., prefetch: Literal["L2::64B", "L2::128B", "L2::256B"] | None = ..., policy: Reg[t.u64] | Reg[t.b64] | int | None = ..., out: Var[_T] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T]:
-        """`ld`. `.nc` promises that nothing writes the data while the kernel runs."""
+        """`ld`. Load one element or a vector. `.nc` promises that nothing writes the data while the kernel runs."""
     @overload
     def ld(self, a: Ptr[_T], *, sem: Literal["weak"] | None = ..., cache: _CacheOf0 | None = ..., prefetch: Literal["L2::64B", "L2::128B", "L2::256B"] | None = ..., vec: Literal[2], policy: _PolicyOf0 | None = ..., out: Sequence[Var[_T]] | None = ..., when: Reg[t.pred] | None = ...) -> tuple[Reg[_T], Reg[_T]]: ...
     @overload
@@ -805,10 +813,11 @@ class Instructions(Base):
     @overload
     def ldu(self, a: Ptr[_T19], *, vec: Literal[4], out: Sequence[Var[_T19]] | None = ..., when: Reg[t.pred] | None = ...) -> tuple[Reg[_T19], Reg[_T19], Reg[_T19], Reg[_T19]]: ...
     def lg2(self, a: Reg[t.f32] | float, *, rounding: Literal["approx"] | None = ..., ftz: bool = ..., out: Var[t.f32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f32]:
-        """`lg2`. Approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns."""
+        """`lg2`. The results are approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns."""
     @overload
     def lop3(self, a: Reg[_T20] | int, b: _Any32 | int, c: _Any32 | int, table: int, *, out: Var[_T20] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T20]:
-        """`lop3`. Bitwise. `cnot` is C's `!`; `lop3`'s table is its function of 0xF0, 0xCC and 0xAA."""
+        """`lop3`. Operate on each bit. `cnot` is C's `!`. The table of `lop3` is the wanted function applied to 0xF0,
+        0xCC and 0xAA."""
     @overload
     def lop3(self, a: Reg[_T20] | int, b: _Any32 | int, c: _Any32 | int, table: int, q: Reg[t.pred] | bool, *, op: Literal["or", "and"], out: Sequence[Var[Any]] | None = ..., when: Reg[t.pred] | None = ...) -> tuple[Reg[_T20], Reg[t.pred]]: ...
     @overload
@@ -818,26 +827,31 @@ class Instructions(Base):
     def mad(self, a: Reg[t.f64] | float, b: Reg[t.f64] | float, c: Reg[t.f64] | float, *, rounding: Literal["rm", "rn", "rp", "rz"] | None = ..., out: Var[t.f64] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f64]: ...
     @overload
     def mad24_hi(self, a: Reg[t.s32] | int, b: Reg[t.s32] | int, c: Reg[t.s32] | int, *, sat: bool = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]:
-        """`mad24.hi`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`mad24.hi`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad`
+        adds `c`."""
     @overload
     def mad24_hi(self, a: Reg[_T22] | int, b: Reg[_T22] | int, c: Reg[_T22] | int, *, out: Var[_T22] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T22]: ...
     def mad24_lo(self, a: Reg[_T22] | int, b: Reg[_T22] | int, c: Reg[_T22] | int, *, out: Var[_T22] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T22]:
-        """`mad24.lo`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`mad24.lo`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad`
+        adds `c`."""
     @overload
     def mad_hi(self, a: Reg[_T17] | int, b: Reg[_T17] | int, c: Reg[_T17] | int, *, out: Var[_T17] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T17]:
-        """`mad.hi`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`mad.hi`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad` adds
+        `c`."""
     @overload
     def mad_hi(self, a: Reg[_T5] | int, b: Reg[_T5] | int, c: Reg[_T5] | int, *, cc: bool = ..., out: Var[_T5] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T5]: ...
     @overload
     def mad_hi(self, a: Reg[t.s32] | int, b: Reg[t.s32] | int, c: Reg[t.s32] | int, *, sat: bool = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
     @overload
     def mad_lo(self, a: Reg[_T17] | int, b: Reg[_T17] | int, c: Reg[_T17] | int, *, out: Var[_T17] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T17]:
-        """`mad.lo`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`mad.lo`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad` adds
+        `c`."""
     @overload
     def mad_lo(self, a: Reg[_T5] | int, b: Reg[_T5] | int, c: Reg[_T5] | int, *, cc: bool = ..., out: Var[_T5] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T5]: ...
     @overload
     def mad_wide(self, a: Reg[t.s16] | int, b: Reg[t.s16] | int, c: Reg[t.s32] | Reg[t.b32] | int, *, out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]:
-        """`mad.wide`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`mad.wide`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad`
+        adds `c`."""
     @overload
     def mad_wide(self, a: Reg[t.s32] | int, b: Reg[t.s32] | int, c: Reg[t.s64] | Reg[t.b64] | int, *, out: Var[t.s64] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s64]: ...
     @overload
@@ -845,9 +859,11 @@ class Instructions(Base):
     @overload
     def mad_wide(self, a: Reg[t.u32] | int, b: Reg[t.u32] | int, c: Reg[t.u64] | Reg[t.b64] | int, *, out: Var[t.u64] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u64]: ...
     def madc_hi(self, a: Reg[_T5] | int, b: Reg[_T5] | int, c: Reg[_T5] | int, *, cc: bool = ..., out: Var[_T5] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T5]:
-        """`madc.hi`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`madc.hi`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad` adds
+        `c`."""
     def madc_lo(self, a: Reg[_T5] | int, b: Reg[_T5] | int, c: Reg[_T5] | int, *, cc: bool = ..., out: Var[_T5] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T5]:
-        """`madc.lo`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`madc.lo`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad` adds
+        `c`."""
     @overload
     def match(self, mode: Literal["all", "any"], a: _Reg2 | int, members: Reg[t.u32] | Reg[t.b32] | int = ..., *, out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
         """`match`. Reduce a predicate across lanes, or find the lanes that hold the same value."""
@@ -855,8 +871,9 @@ class Instructions(Base):
     def match(self, mode: Literal["all"], a: _Reg2 | int, members: Reg[t.u32] | Reg[t.b32] | int = ..., *, pair: Literal[True], out: Sequence[Var[Any]] | None = ..., when: Reg[t.pred] | None = ...) -> tuple[Reg[t.u32], Reg[t.pred]]: ...
     @overload
     def max(self, a: Reg[_T23] | int, b: Reg[_T23] | int, *, out: Var[_T23] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T23]:
-        """`max`. `.relu` clamps a negative result to zero; `sad` is `c + |a - b|`. A NaN is ignored, unless `.NaN`.
-        `.abs` compares magnitudes, and `.xorsign` gives the product's sign."""
+        """`max`. Negate, or take a magnitude, minimum or maximum. `.relu` clamps a negative result to zero; `sad` is `c
+        + |a - b|`. A NaN is ignored, unless `.NaN` is given. `.abs` compares magnitudes, and `.xorsign` gives the
+        product's sign."""
     @overload
     def max(self, a: Reg[_T24] | int, b: Reg[_T24] | int, *, relu: Literal[True], out: Var[_T24] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T24]: ...
     @overload
@@ -945,36 +962,37 @@ class Instructions(Base):
         expected bytes are in."""
     @overload
     def mbarrier_test_wait(self, mbarrier: Ptr[Any], state: Reg[t.u64] | Reg[t.b64] | int, *, out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
-        """`mbarrier.test_wait`. Whether a phase has ended, named by an arrival's `state` or by its parity. `try_wait`
-        may sleep first."""
+        """`mbarrier.test_wait`. Test whether a phase has ended. It is named by an arrival's `state`, or by its parity.
+        `try_wait` may sleep first."""
     @overload
     def mbarrier_test_wait(self, mbarrier: Ptr[Any], state: Reg[t.u64] | Reg[t.b64] | int, *, sem: Literal["acquire", "relaxed"], scope: Literal["cta", "cluster"], out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]: ...
     @overload
     def mbarrier_test_wait_parity(self, mbarrier: Ptr[Any], phase: Reg[t.u32] | Reg[t.b32] | int, *, out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
-        """`mbarrier.test_wait.parity`. Whether a phase has ended, named by an arrival's `state` or by its parity.
-        `try_wait` may sleep first."""
+        """`mbarrier.test_wait.parity`. Test whether a phase has ended. It is named by an arrival's `state`, or by its
+        parity. `try_wait` may sleep first."""
     @overload
     def mbarrier_test_wait_parity(self, mbarrier: Ptr[Any], phase: Reg[t.u32] | Reg[t.b32] | int, *, sem: Literal["acquire", "relaxed"], scope: Literal["cta", "cluster"], out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]: ...
     @overload
     def mbarrier_try_wait(self, mbarrier: Ptr[Any], state: Reg[t.u64] | Reg[t.b64] | int, *, nanoseconds: Reg[t.u32] | Reg[t.b32] | int | None = ..., out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
-        """`mbarrier.try_wait`. Whether a phase has ended, named by an arrival's `state` or by its parity. `try_wait`
-        may sleep first."""
+        """`mbarrier.try_wait`. Test whether a phase has ended. It is named by an arrival's `state`, or by its parity.
+        `try_wait` may sleep first."""
     @overload
     def mbarrier_try_wait(self, mbarrier: Ptr[Any], state: Reg[t.u64] | Reg[t.b64] | int, *, nanoseconds: Reg[t.u32] | Reg[t.b32] | int | None = ..., sem: Literal["acquire", "relaxed"], scope: Literal["cta", "cluster"], out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]: ...
     @overload
     def mbarrier_try_wait_parity(self, mbarrier: Ptr[Any], phase: Reg[t.u32] | Reg[t.b32] | int, *, nanoseconds: Reg[t.u32] | Reg[t.b32] | int | None = ..., out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
-        """`mbarrier.try_wait.parity`. Whether a phase has ended, named by an arrival's `state` or by its parity.
-        `try_wait` may sleep first."""
+        """`mbarrier.try_wait.parity`. Test whether a phase has ended. It is named by an arrival's `state`, or by its
+        parity. `try_wait` may sleep first."""
     @overload
     def mbarrier_try_wait_parity(self, mbarrier: Ptr[Any], phase: Reg[t.u32] | Reg[t.b32] | int, *, nanoseconds: Reg[t.u32] | Reg[t.b32] | int | None = ..., sem: Literal["acquire", "relaxed"], scope: Literal["cta", "cluster"], out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]: ...
     def membar(self, *, scope: Literal["gl", "cta", "sys"], when: Reg[t.pred] | None = ...) -> None:
-        """`membar`. Order this thread's memory accesses, as a scope sees them."""
+        """`membar`. Order this thread's memory accesses, as the threads of a scope see them."""
     def membar_proxy(self, mode: Literal["alias"], *, when: Reg[t.pred] | None = ...) -> None:
         """`membar.proxy`. Order accesses that take different paths to memory, such as a store and a bulk copy."""
     @overload
     def min(self, a: Reg[_T23] | int, b: Reg[_T23] | int, *, out: Var[_T23] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T23]:
-        """`min`. `.relu` clamps a negative result to zero; `sad` is `c + |a - b|`. A NaN is ignored, unless `.NaN`.
-        `.abs` compares magnitudes, and `.xorsign` gives the product's sign."""
+        """`min`. Negate, or take a magnitude, minimum or maximum. `.relu` clamps a negative result to zero; `sad` is `c
+        + |a - b|`. A NaN is ignored, unless `.NaN` is given. `.abs` compares magnitudes, and `.xorsign` gives the
+        product's sign."""
     @overload
     def min(self, a: Reg[_T24] | int, b: Reg[_T24] | int, *, relu: Literal[True], out: Var[_T24] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T24]: ...
     @overload
@@ -1118,7 +1136,7 @@ class Instructions(Base):
         """`movmatrix`. Transpose an 8x8 matrix of 16-bit elements across a warp."""
     @overload
     def mul(self, a: Reg[t.f32] | float, b: Reg[t.f32] | float, *, rounding: Literal["rm", "rn", "rp", "rz"] | None = ..., ftz: bool = ..., sat: bool = ..., out: Var[t.f32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f32]:
-        """`mul`. Without a rounding, ptxas may fuse a `mul` and an `add`. `.sat` clamps to [0, 1]."""
+        """`mul`. Without a rounding qualifier, ptxas may fuse a `mul` and an `add`. `.sat` clamps to [0, 1]."""
     @overload
     def mul(self, a: Reg[t.f64] | float, b: Reg[t.f64] | float, *, rounding: Literal["rm", "rn", "rp", "rz"] | None = ..., out: Var[t.f64] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f64]: ...
     @overload
@@ -1132,16 +1150,21 @@ class Instructions(Base):
     @overload
     def mul(self, a: _Reg0, b: _Reg0, *, rounding: Literal["rn"] | None = ..., satfinite: bool = ..., to: Literal["e5m2x4"] | type[t.e5m2x4], out: Var[t.e5m2x4] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.e5m2x4]: ...
     def mul24_hi(self, a: Reg[_T22] | int, b: Reg[_T22] | int, *, out: Var[_T22] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T22]:
-        """`mul24.hi`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`mul24.hi`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad`
+        adds `c`."""
     def mul24_lo(self, a: Reg[_T22] | int, b: Reg[_T22] | int, *, out: Var[_T22] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T22]:
-        """`mul24.lo`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`mul24.lo`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad`
+        adds `c`."""
     def mul_hi(self, a: Reg[_T17] | int, b: Reg[_T17] | int, *, out: Var[_T17] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T17]:
-        """`mul.hi`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`mul.hi`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad` adds
+        `c`."""
     def mul_lo(self, a: Reg[_T17] | int, b: Reg[_T17] | int, *, out: Var[_T17] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T17]:
-        """`mul.lo`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`mul.lo`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad` adds
+        `c`."""
     @overload
     def mul_wide(self, a: Reg[t.s16] | int, b: Reg[t.s16] | int, *, out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]:
-        """`mul.wide`. The low half of the product, the high half or the whole; `mad` adds `c`."""
+        """`mul.wide`. Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad`
+        adds `c`."""
     @overload
     def mul_wide(self, a: Reg[t.s32] | int, b: Reg[t.s32] | int, *, out: Var[t.s64] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s64]: ...
     @overload
@@ -1255,20 +1278,22 @@ class Instructions(Base):
         """`nanosleep`. Abort the grid, stop in a debugger, sleep, or count a profiler event."""
     @overload
     def neg(self, a: Reg[_T37] | int, *, out: Var[_T37] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T37]:
-        """`neg`. `.relu` clamps a negative result to zero; `sad` is `c + |a - b|`. `copysign` gives `b` the sign of
-        `a`."""
+        """`neg`. Negate, or take a magnitude, minimum or maximum. `.relu` clamps a negative result to zero; `sad` is `c
+        + |a - b|`. Negate or take the magnitude; `copysign` gives `b` the sign of `a`."""
     @overload
     def neg(self, a: Reg[_T1] | float, *, ftz: bool = ..., out: Var[_T1] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T1]: ...
     @overload
     def neg(self, a: Reg[_T2] | float, *, out: Var[_T2] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T2]: ...
     @overload
     def not_(self, a: Reg[t.pred] | bool, *, out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
-        """`not`. Bitwise. `cnot` is C's `!`; `lop3`'s table is its function of 0xF0, 0xCC and 0xAA."""
+        """`not`. Operate on each bit. `cnot` is C's `!`. The table of `lop3` is the wanted function applied to 0xF0,
+        0xCC and 0xAA."""
     @overload
     def not_(self, a: Reg[_T8] | int, *, out: Var[_T8] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T8]: ...
     @overload
     def or_(self, a: Reg[t.pred] | bool, b: Reg[t.pred] | bool, *, out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
-        """`or`. Bitwise. `cnot` is C's `!`; `lop3`'s table is its function of 0xF0, 0xCC and 0xAA."""
+        """`or`. Operate on each bit. `cnot` is C's `!`. The table of `lop3` is the wanted function applied to 0xF0,
+        0xCC and 0xAA."""
     @overload
     def or_(self, a: Reg[_T8] | int, b: Reg[_T8] | int, *, out: Var[_T8] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T8]: ...
     @overload
@@ -1294,7 +1319,8 @@ class Instructions(Base):
         sign."""
     @overload
     def rcp(self, a: Reg[t.f32] | float, *, rounding: Literal["rm", "rn", "rp", "rz", "approx"] | None = ..., ftz: bool = ..., out: Var[t.f32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f32]:
-        """`rcp`. Correctly rounded, or fast with `.approx` or `.full`."""
+        """`rcp`. Divide, or take a reciprocal or a square root: correctly rounded, or faster with `.approx` or
+        `.full`."""
     @overload
     def rcp(self, a: Reg[t.f64] | float, *, rounding: Literal["rm", "rn", "rp", "rz"] | None = ..., out: Var[t.f64] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f64]: ...
     @overload
@@ -1337,14 +1363,16 @@ class Instructions(Base):
     @overload
     def redux(self, op: Literal["max", "min"], a: Reg[t.f32] | float, members: Reg[t.u32] | Reg[t.b32] | int = ..., *, abs: bool = ..., nan: bool = ..., out: Var[t.f32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f32]: ...
     def rem(self, a: Reg[_T17] | int, b: Reg[_T17] | int, *, out: Var[_T17] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T17]:
-        """`rem`. The quotient rounds toward zero."""
+        """`rem`. Give the quotient, rounded toward zero, or the remainder."""
     def rsqrt(self, a: Reg[_T16] | float, *, rounding: Literal["approx"] | None = ..., ftz: bool = ..., out: Var[_T16] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T16]:
-        """`rsqrt`. Correctly rounded, or fast with `.approx` or `.full`."""
+        """`rsqrt`. Divide, or take a reciprocal or a square root: correctly rounded, or faster with `.approx` or
+        `.full`."""
     def sad(self, a: Reg[_T17] | int, b: Reg[_T17] | int, c: Reg[_T17] | int, *, out: Var[_T17] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T17]:
-        """`sad`. `.relu` clamps a negative result to zero; `sad` is `c + |a - b|`."""
+        """`sad`. Negate, or take a magnitude, minimum or maximum. `.relu` clamps a negative result to zero; `sad` is `c
+        + |a - b|`."""
     @overload
     def set(self, test: Literal["eq", "ne"], a: Reg[_T8] | int, b: Reg[_T8] | int, *, to: Literal["u32"] | type[t.u32], out: Var[t.u32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.u32]:
-        """`set`. True is 1.0 in a float, and all ones in an integer."""
+        """`set`. Compare `a` with `b`. True is 1.0 in a float, and all ones in an integer."""
     @overload
     def set(self, test: Literal["eq", "ne"], a: Reg[_T8] | int, b: Reg[_T8] | int, *, to: Literal["s32"] | type[t.s32], out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
     @overload
@@ -1477,8 +1505,8 @@ class Instructions(Base):
         """`setmaxnreg.inc`. Raise or lower the registers of each thread of a warpgroup."""
     @overload
     def setp(self, test: Literal["eq", "ne"], a: Reg[_T8] | int, b: Reg[_T8] | int, *, out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
-        """`setp`. The second result is the opposite, or for a packed pair the upper half's. `c` is combined with
-        each."""
+        """`setp`. Compare `a` with `b`. The second result is the opposite of the first, or for a packed pair that of
+        the upper half. `c` is combined with each result."""
     @overload
     def setp(self, test: Literal["eq", "ne"], a: Reg[_T8] | int, b: Reg[_T8] | int, *, pair: Literal[True], out: Sequence[Var[t.pred]] | None = ..., when: Reg[t.pred] | None = ...) -> tuple[Reg[t.pred], Reg[t.pred]]: ...
     @overload
@@ -1540,10 +1568,10 @@ class Instructions(Base):
     def shr(self, a: Reg[_T8] | int, b: Reg[t.u32] | Reg[t.b32] | int, *, out: Var[_T8] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T8]:
         """`shr`. An amount past the width shifts everything out. `shf` shifts the 64 bits of `b:a`."""
     def sin(self, a: Reg[t.f32] | float, *, rounding: Literal["approx"] | None = ..., ftz: bool = ..., turns: bool = ..., out: Var[t.f32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f32]:
-        """`sin`. Approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns."""
+        """`sin`. The results are approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns."""
     @overload
     def slct(self, a: Reg[_D1] | int, b: Reg[_D1] | int, c: Reg[t.s32] | int, *, out: Var[_D1] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_D1]:
-        """`slct`. `a` where `c` holds, or for `slct` where it is not negative; else `b`."""
+        """`slct`. Give `a` where `c` holds, or for `slct` where `c` is not negative; else give `b`."""
     @overload
     def slct(self, a: Reg[_D2] | float, b: Reg[_D2] | float, c: Reg[t.s32] | int, *, out: Var[_D2] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_D2]: ...
     @overload
@@ -1552,7 +1580,8 @@ class Instructions(Base):
     def slct(self, a: Reg[_D2] | float, b: Reg[_D2] | float, c: Reg[t.f32] | float, *, ftz: bool = ..., out: Var[_D2] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_D2]: ...
     @overload
     def sqrt(self, a: Reg[t.f32] | float, *, rounding: Literal["rm", "rn", "rp", "rz", "approx"] | None = ..., ftz: bool = ..., out: Var[t.f32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f32]:
-        """`sqrt`. Correctly rounded, or fast with `.approx` or `.full`."""
+        """`sqrt`. Divide, or take a reciprocal or a square root: correctly rounded, or faster with `.approx` or
+        `.full`."""
     @overload
     def sqrt(self, a: Reg[t.f64] | float, *, rounding: Literal["rm", "rn", "rp", "rz"] | None = ..., out: Var[t.f64] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.f64]: ...
     @overload
@@ -1606,8 +1635,8 @@ class Instructions(Base):
         """`stmatrix`. Store matrices of 16-byte rows; lane `i` gives the address of row `i`."""
     @overload
     def sub(self, a: Reg[_T17] | int, b: Reg[_T17] | int, *, out: Var[_T17] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T17]:
-        """`sub`. They wrap, unless `.sat`. `.cc` sets the carry, and `addc` and `subc` take it in. Without a rounding,
-        ptxas may fuse a `mul` and an `add`. `.sat` clamps to [0, 1]."""
+        """`sub`. The result wraps, unless `.sat` clamps it. `.cc` sets the carry flag, and `addc` and `subc` read it.
+        Without a rounding qualifier, ptxas may fuse a `mul` and an `add`. `.sat` clamps to [0, 1]."""
     @overload
     def sub(self, a: Reg[_T44] | int, b: Reg[_T44] | int, *, sat: bool = ..., out: Var[_T44] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T44]: ...
     @overload
@@ -1627,12 +1656,13 @@ class Instructions(Base):
     @overload
     def sub(self, a: _Reg0, b: Reg[_D0], *, rounding: Literal["rn"] | None = ..., satfinite: bool = ..., out: Var[_D0] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_D0]: ...
     def subc(self, a: Reg[_T5] | int, b: Reg[_T5] | int, *, cc: bool = ..., out: Var[_T5] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T5]:
-        """`subc`. They wrap, unless `.sat`. `.cc` sets the carry, and `addc` and `subc` take it in."""
+        """`subc`. The result wraps, unless `.sat` clamps it. `.cc` sets the carry flag, and `addc` and `subc` read
+        it."""
     def szext(self, a: Reg[_T22] | int, length: Reg[t.u32] | Reg[t.b32] | int, *, mode: Literal["wrap", "clamp"], out: Var[_T22] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T22]:
         """`szext`. Extract a field, insert `a` as a field of `b`, extend a field's sign or zeros, or make a field's
         mask."""
     def tanh(self, a: Reg[_T11] | float, *, rounding: Literal["approx"] | None = ..., out: Var[_T11] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T11]:
-        """`tanh`. Approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns."""
+        """`tanh`. The results are approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns."""
     def tcgen05_alloc(self, dst: Ptr[Any], columns: Reg[t.u32] | Reg[t.b32] | int, *, exclusive: bool = ..., cta_group: Literal[1, 2] | None = ..., when: Reg[t.pred] | None = ...) -> None:
         """`tcgen05.alloc`. Allocate and free columns of tensor memory."""
     @overload
@@ -1907,7 +1937,7 @@ class Instructions(Base):
     @overload
     def tensormap_replace(self, field: Literal["swizzle_mode"], a: Ptr[Any], value: Literal[4], *, mode: Literal["tile"] | None = ..., when: Reg[t.pred] | None = ...) -> None: ...
     def testp(self, test: _TestOf2, a: Reg[t.f32] | Reg[t.f64] | float, *, out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
-        """`testp`. Test what kind of number a float is."""
+        """`testp`. Test whether a float is finite, infinite, a NaN, normal or subnormal."""
     def trap(self, *, when: Reg[t.pred] | None = ...) -> None:
         """`trap`. Abort the grid, stop in a debugger, sleep, or count a profiler event."""
     @overload
@@ -2084,11 +2114,12 @@ class Instructions(Base):
     @overload
     def vsub4(self, a: Reg[t.u32] | Reg[t.s32] | int, b: Reg[t.u32] | Reg[t.s32] | int, c: _Any32 | int, *, to: Literal["s32"] | type[t.s32], sat: bool = ..., op: Literal["add"] | None = ..., dsel: str | None = ..., asel: str | None = ..., bsel: str | None = ..., out: Var[t.s32] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.s32]: ...
     def wgmma_commit_group(self, *, when: Reg[t.pred] | None = ...) -> None:
-        """`wgmma.commit_group`. `fence` goes before the first `wgmma` and after its registers are touched; groups are
-        as for `cp.async`."""
+        """`wgmma.commit_group`. `fence` must come before the first `wgmma`, and again after other instructions access
+        its registers. `commit_group` closes a group, and `wait_group` waits until at most `pending` groups are
+        running."""
     def wgmma_fence(self, *, when: Reg[t.pred] | None = ...) -> None:
-        """`wgmma.fence`. `fence` goes before the first `wgmma` and after its registers are touched; groups are as for
-        `cp.async`."""
+        """`wgmma.fence`. `fence` must come before the first `wgmma`, and again after other instructions access its
+        registers. `commit_group` closes a group, and `wait_group` waits until at most `pending` groups are running."""
     @overload
     def wgmma_mma_async(self, shape: _ShapeOf0, d: Sequence[Var[t.f16x2]], a: Reg[t.u64] | Reg[t.b64] | int, b: Reg[t.u64] | Reg[t.b64] | int, scale_d: Reg[t.pred] | bool = ..., scale_a: Literal[1, -1] = ..., scale_b: Literal[1, -1] = ..., trans_a: Literal[0, 1] = ..., trans_b: Literal[0, 1] = ..., *, to: Literal["f16"] | type[t.f16] | None = ..., types: Literal["f16"] | tuple[Literal["f16"], Literal["f16"]] | None = ..., when: Reg[t.pred] | None = ...) -> None:
         """`wgmma.mma_async`. D = A B + D across four warps, in the background; without `scale_d`, D = A B. `b` is the
@@ -2127,10 +2158,11 @@ class Instructions(Base):
     @overload
     def wgmma_mma_async_sp(self, shape: _ShapeOf6, d: Sequence[Var[t.s32]], a: _AOf3, b: Reg[t.u64] | Reg[t.b64] | int, metadata: _Any32 | int, selector: Literal[0] = ..., scale_d: Reg[t.pred] | bool = ..., *, to: Literal["s32"] | type[t.s32] | None = ..., types: _TypesOf3, satfinite: bool = ..., when: Reg[t.pred] | None = ...) -> None: ...
     def wgmma_wait_group(self, pending: int, *, when: Reg[t.pred] | None = ...) -> None:
-        """`wgmma.wait_group`. `fence` goes before the first `wgmma` and after its registers are touched; groups are as
-        for `cp.async`."""
+        """`wgmma.wait_group`. `fence` must come before the first `wgmma`, and again after other instructions access its
+        registers. `commit_group` closes a group, and `wait_group` waits until at most `pending` groups are running."""
     @overload
     def xor(self, a: Reg[t.pred] | bool, b: Reg[t.pred] | bool, *, out: Var[t.pred] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[t.pred]:
-        """`xor`. Bitwise. `cnot` is C's `!`; `lop3`'s table is its function of 0xF0, 0xCC and 0xAA."""
+        """`xor`. Operate on each bit. `cnot` is C's `!`. The table of `lop3` is the wanted function applied to 0xF0,
+        0xCC and 0xAA."""
     @overload
     def xor(self, a: Reg[_T8] | int, b: Reg[_T8] | int, *, out: Var[_T8] | None = ..., when: Reg[t.pred] | None = ...) -> Reg[_T8]: ...

@@ -31,7 +31,7 @@ def _overflowing(to: str) -> str:
 FAMILIES = (
     Family(
         "Convert integers",
-        "Extend or chop, or with `.sat` clamp. Floats always clamp when they become integers.",
+        "Extend or truncate, or with `.sat` clamp. Floats always clamp when they become integers.",
         Form(f"cvt .{_INTEGER}.{_INTEGER}", "d:D+ = a:T+"),
         *(Form(f"cvt .sat.{to}.{_overflowing(to)}", "d:D+ = a:T+") for to in _INTEGER.split("|")),
         Form(f"cvt .{_WHOLE}[.ftz][.sat].{_INTEGER}.f32", "d:D+ = a:T+"),
@@ -43,7 +43,8 @@ FAMILIES = (
     ),
     Family(
         "Convert floats",
-        "`.rni` and its kin round to a whole number. `.sat` clamps to [0, 1], and `.satfinite` to the finite range.",
+        "`.rni`, `.rzi`, `.rmi` and `.rpi` round to a whole number. `.sat` clamps to [0, 1], and `.satfinite` to the"
+        " finite range.",
         Form(f"cvt [.{_WHOLE}][.ftz][.sat].f32.f32", "d:D+ = a:T+"),
         *(Form(f"cvt [.{_WHOLE}][.sat].{same}.{same}", "d:D+ = a:T+") for same in ("f16", "f64")),
         Form(f"cvt [.{_WHOLE}].bf16.bf16", "d:D = a:T", HOPPER),
@@ -72,7 +73,8 @@ FAMILIES = (
     ),
     Family(
         "Round into pairs",
-        "`a` lands in the upper half. `.pzo` makes every zero positive, and `scale` divides first.",
+        "Round two floats into one register, with `a` in the upper half. `.pzo` makes every zero positive, and the "
+        "sources are first divided by `scale`.",
         Form(
             "cvt .rn|rz[.relu][.satfinite][.pzo].f16x2|bf16x2.f32",
             "d:D = a:T, b:T",
@@ -105,7 +107,8 @@ FAMILIES = (
     ),
     Family(
         "Widen pairs",
-        "Exact, unless `scale` multiplies the results out of range.",
+        "Convert a packed pair to a wider one. This is exact, unless multiplying by `scale` takes a result out of "
+        "range.",
         Form(f"cvt .rn[.relu].f16x2.{_FP8}", "d:D = a:T", _HAS_FP8),
         Form(f"cvt .rn[.relu].f16x2.{_SUB_BYTE}", "d:D = a:T", BLACKWELL),
         Form("cvt .rn.f16x2.ue5m3x2", "d:D = a:T", RUBIN),
@@ -121,7 +124,7 @@ FAMILIES = (
     ),
     Family(
         "Round stochastically",
-        "`random` is added to the bits that are dropped. The first source lands highest.",
+        "Round after adding `random` to the bits that are dropped. The first source goes in the highest bits.",
         *(
             Form(f"cvt .rs[.relu]{types}.f32", f"d:D = {values}, random:%b32", _STOCHASTIC, note=_NO_PZO)
             for types, values in (

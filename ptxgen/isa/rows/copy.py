@@ -164,7 +164,8 @@ FAMILIES = (
     ),
     Family(
         "Bulk groups",
-        "As for `cp.async`; with `.read`, wait only until the sources have been read.",
+        "Close a group of this thread's bulk copies, or wait until at most `pending` groups are in flight. With "
+        "`.read`, wait only until their sources have been read.",
         Form("cp.async.bulk.commit_group", "", _BULK),
         Form("cp.async.bulk.wait_group [.read]", "pending:#u32", _BULK),
         Form("cp.async.bulk.wait_group .sync_restrict::proxy::async", "pending:#u32", since("9.5", 90)),

@@ -14,7 +14,7 @@ _QUADS = only("9.4", "100a 103a")
 FAMILIES = (
     Family(
         "Float add, subtract and multiply",
-        "Without a rounding, ptxas may fuse a `mul` and an `add`. `.sat` clamps to [0, 1].",
+        "Without a rounding qualifier, ptxas may fuse a `mul` and an `add`. `.sat` clamps to [0, 1].",
         Form(f"add|sub|mul [.{ROUND}][.ftz][.sat].f32", BINARY),
         Form(f"add|sub|mul [.{ROUND}].f64", BINARY),
         Form(f"add|sub|mul [.rn][.ftz][.sat].{_HALF}", BINARY),
@@ -40,7 +40,7 @@ FAMILIES = (
     ),
     Family(
         "Division and roots",
-        "Correctly rounded, or fast with `.approx` or `.full`.",
+        "Divide, or take a reciprocal or a square root: correctly rounded, or faster with `.approx` or `.full`.",
         Form(f"div .{ROUND}|approx|full[.ftz].f32", BINARY),
         Form(f"div .{ROUND}.f64", BINARY),
         Form(f"rcp|sqrt .{ROUND}|approx[.ftz].f32", UNARY),
@@ -50,7 +50,7 @@ FAMILIES = (
     ),
     Family(
         "Transcendentals",
-        "Approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns.",
+        "The results are approximate. `ex2` and `lg2` have base two; with `.2pi`, an angle is in turns.",
         Form("sin|cos|lg2|ex2 .approx[.ftz].f32", UNARY),
         Form("sin|cos .approx.2pi.ftz.f32", UNARY, since("9.5")),
         Form(f"ex2 .approx.{_HALF}", UNARY, since("7.0")),
@@ -60,7 +60,7 @@ FAMILIES = (
     ),
     Family(
         "Float sign",
-        "`copysign` gives `b` the sign of `a`.",
+        "Negate or take the magnitude; `copysign` gives `b` the sign of `a`.",
         Form(f"abs|neg [.ftz].f32|{_HALF}", UNARY, also={"abs f16": since("6.5"), "abs f16x2": since("6.5")}),
         Form("abs|neg .f64", UNARY),
         Form(f"abs|neg .{_BRAIN}", UNARY, AMPERE),
@@ -68,7 +68,8 @@ FAMILIES = (
     ),
     Family(
         "Float extremes",
-        "A NaN is ignored, unless `.NaN`. `.abs` compares magnitudes, and `.xorsign` gives the product's sign.",
+        "A NaN is ignored, unless `.NaN` is given. `.abs` compares magnitudes, and `.xorsign` gives the product's "
+        "sign.",
         Form("min|max [.ftz][.NaN].f32", BINARY),
         Form("min|max .f64", BINARY),
         Form(f"min|max [.ftz][.NaN].{_HALF}", BINARY, AMPERE),
@@ -80,7 +81,7 @@ FAMILIES = (
     ),
     Family(
         "Float classes",
-        "Test what kind of number a float is.",
+        "Test whether a float is finite, infinite, a NaN, normal or subnormal.",
         Form("testp .finite|infinite|number|notanumber|normal|subnormal.f32|f64", "p:pred = a:T"),
     ),
 )

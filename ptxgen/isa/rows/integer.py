@@ -13,7 +13,7 @@ _ALSO_SM_107 = "The manual names the sm_120 family alone."
 FAMILIES = (
     Family(
         "Integer add and subtract",
-        "They wrap, unless `.sat`. `.cc` sets the carry, and `addc` and `subc` take it in.",
+        "The result wraps, unless `.sat` clamps it. `.cc` sets the carry flag, and `addc` and `subc` read it.",
         Form(f"add|sub .{INTEGER}", BINARY),
         Form("add|sub .sat.s32", BINARY),
         Form("add .u16x2|s16x2", BINARY, _PAIRS),
@@ -24,7 +24,7 @@ FAMILIES = (
     ),
     Family(
         "Integer multiply",
-        "The low half of the product, the high half or the whole; `mad` adds `c`.",
+        "Give the low half of the product (`.lo`), its high half (`.hi`) or all of it (`.wide`). `mad` adds `c`.",
         Form(f"mul.lo|hi .{INTEGER}", BINARY),
         Form(f"mul.wide .{_WIDENING}", "d:W = a:T, b:T"),
         Form(f"mad.lo|hi .{INTEGER}", TERNARY),
@@ -37,13 +37,18 @@ FAMILIES = (
     ),
     Family(
         "Carry-less multiply",
-        "A half of the product of two polynomials over GF(2), plus `c`.",
+        "Give one half of the product of two polynomials over GF(2), plus `c`.",
         Form("clmad.lo|hi .u64", TERNARY, since("9.3", 80)),
     ),
-    Family("Integer divide", "The quotient rounds toward zero.", Form(f"div|rem .{INTEGER}", BINARY)),
+    Family(
+        "Integer divide",
+        "Give the quotient, rounded toward zero, or the remainder.",
+        Form(f"div|rem .{INTEGER}", BINARY),
+    ),
     Family(
         "Integer sign and extremes",
-        "`.relu` clamps a negative result to zero; `sad` is `c + |a - b|`.",
+        "Negate, or take a magnitude, minimum or maximum. `.relu` clamps a negative result to zero; `sad` is `c + |a"
+        " - b|`.",
         Form(f"abs|neg .{SIGNED}", UNARY),
         Form("neg .s8x4", UNARY, _BYTES, note=_ALSO_SM_107),
         Form(f"min|max .{INTEGER}", BINARY),

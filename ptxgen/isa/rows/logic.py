@@ -26,7 +26,8 @@ def _compare(
 FAMILIES = (
     Family(
         "Logic",
-        "Bitwise. `cnot` is C's `!`; `lop3`'s table is its function of 0xF0, 0xCC and 0xAA.",
+        "Operate on each bit. `cnot` is C's `!`. The table of `lop3` is the wanted function applied to 0xF0, 0xCC "
+        "and 0xAA.",
         Form(f"and|or|xor .pred|{BITS}", BINARY),
         Form(f"not .pred|{BITS}", UNARY),
         Form(f"cnot .{BITS}", UNARY),
@@ -63,7 +64,8 @@ FAMILIES = (
     ),
     Family(
         "Compare into predicates",
-        "The second result is the opposite, or for a packed pair the upper half's. `c` is combined with each.",
+        "Compare `a` with `b`. The second result is the opposite of the first, or for a packed pair that of the "
+        "upper half. `c` is combined with each result.",
         *(form for types, tests in _TESTS.items() for form in _compare("setp", tests, f".{types}", "p:pred|pred?")),
         *_compare("setp", _FLOAT_ORDER, "[.ftz].f32", "p:pred|pred?"),
         *_compare("setp", _FLOAT_ORDER, "[.ftz].f16", "p:pred"),
@@ -73,7 +75,7 @@ FAMILIES = (
     ),
     Family(
         "Compare into values",
-        "True is 1.0 in a float, and all ones in an integer.",
+        "Compare `a` with `b`. True is 1.0 in a float, and all ones in an integer.",
         *(f for types, tests in _TESTS.items() for f in _compare("set", tests, f".u32|s32|f32|f16.{types}", "d:D")),
         *(f for types, tests in _TESTS.items() for f in _compare("set", tests, f".bf16.{types}", "d:D", HOPPER)),
         *_compare("set", _FLOAT_ORDER, "[.ftz].u32|s32|f32|f16.f32", "d:D"),
@@ -90,7 +92,7 @@ FAMILIES = (
     ),
     Family(
         "Select",
-        "`a` where `c` holds, or for `slct` where it is not negative; else `b`.",
+        "Give `a` where `c` holds, or for `slct` where `c` is not negative; else give `b`.",
         Form(f"selp .{_ANY}", "d:T = a:T, b:T, c:pred"),
         Form(f"slct .{_ANY}.s32", "d:D = a:D, b:D, c:T"),
         Form(f"slct [.ftz].{_ANY}.f32", "d:D = a:D, b:D, c:T"),

@@ -64,7 +64,7 @@ _FLOAT_SUMS = (".add[.v2|v4].f32", ".add.f64")
 FAMILIES = (
     Family(
         "Load",
-        "`.nc` promises that nothing writes the data while the kernel runs.",
+        "Load one element or a vector. `.nc` promises that nothing writes the data while the kernel runs.",
         *_accesses(
             "ld",
             f"d:T+*V = a:[S]/T, {POLICY}",
@@ -200,7 +200,7 @@ FAMILIES = (
     ),
     Family(
         "Cluster addresses",
-        "The same shared address in the block of another rank, or the rank that an address belongs to.",
+        "Give the same shared address in another block of the cluster, or the rank of the block that an address is in.",
         *(Form("mapa .shared::cluster.u32|u64", f"d:T = a:{a}, rank:u32", HOPPER) for a in "T&"),
         Form("mapa .u32|u64", "d:T = a:T, rank:u32", HOPPER),
         *(Form("getctarank .shared::cluster.u32|u64", f"d:u32 = a:{a}", HOPPER) for a in "T&"),

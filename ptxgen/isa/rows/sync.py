@@ -54,7 +54,7 @@ FAMILIES = (
     ),
     Family(
         "Fences",
-        "Order this thread's memory accesses, as a scope sees them.",
+        "Order this thread's memory accesses, as the threads of a scope see them.",
         Form(f"fence [.sc|acq_rel|acquire|release].{SCOPE}", also=dict.fromkeys(["acquire", "release"], _RESTRICTED)),
         Form("fence .acquire.sync_restrict::shared::cluster.cluster", "", _RESTRICTED),
         Form("fence .release.sync_restrict::shared::cta.cluster", "", _RESTRICTED),
@@ -117,7 +117,8 @@ FAMILIES = (
     ),
     Family(
         "mbarrier waits",
-        "Whether a phase has ended, named by an arrival's `state` or by its parity. `try_wait` may sleep first.",
+        "Test whether a phase has ended. It is named by an arrival's `state`, or by its parity. `try_wait` may sleep"
+        " first.",
         *(
             Form(f"mbarrier.{name}{parity} {ordering}[.{SHARED}].b64", f"done:pred = {_MBARRIER}, {phase}{tail}", needs)
             for name, tail, needs in (("test_wait", "", AMPERE), ("try_wait", ", nanoseconds:u32?", HOPPER))
@@ -150,7 +151,7 @@ FAMILIES = (
     ),
     Family(
         "elect",
-        "Pick one lane of `members`: gives its number, and a predicate that holds in it alone.",
+        "Pick one lane of `members`: give its number, and a predicate that holds only in that lane.",
         Form("elect .sync", "d:u32|pred = members:u32", _TRANSACTIONS),
     ),
     Family(

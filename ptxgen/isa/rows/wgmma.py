@@ -51,7 +51,8 @@ FAMILIES = (
     Family("Sparse wgmma", "As `wgmma.mma_async`, with half of A's elements.", *_forms(sparse=True)),
     Family(
         "wgmma groups",
-        "`fence` goes before the first `wgmma` and after its registers are touched; groups are as for `cp.async`.",
+        "`fence` must come before the first `wgmma`, and again after other instructions access its registers. "
+        "`commit_group` closes a group, and `wait_group` waits until at most `pending` groups are running.",
         Form("wgmma.fence|commit_group .sync[.aligned]", "", _SM_90A, note=_UNALIGNED),
         Form("wgmma.wait_group .sync[.aligned]", "pending:#u32", _SM_90A, note=_UNALIGNED),
     ),

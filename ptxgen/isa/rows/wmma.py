@@ -56,7 +56,5 @@ def _forms() -> Iterator[Form]:
 
 
 FAMILIES = (
-    Family(
-        "wmma", "Load, multiply and store whole tiles. For lookup and checking; `mma` is the faster way.", *_forms()
-    ),
+    Family("wmma", "Load, multiply and store whole tiles. The builder has no methods for these; use `mma`.", *_forms()),
 )
