@@ -3,6 +3,7 @@
 import re
 
 import bench_casts
+import bench_roof
 import ml_dtypes
 import numpy as np
 import pytest
@@ -106,3 +107,20 @@ def test_a_cast_takes_fewer_instructions_than_tritons_and_spills_nothing(case, t
 @pytest.mark.sweep(3)
 def test_tritons_cast_is_the_same_cast(case):
     assert bench_casts.agree(case)
+
+
+def test_hopper_rounds_to_e2m1_as_ml_dtypes_does_at_and_beside_every_step():
+    grid = np.float32([*np.arange(0, 9, 1 / 8), 1e-30, 1e30]).view(np.int32)
+    near = np.maximum(grid[:, None] + np.int32([-(2**16), -4, -3, -2, -1, 0, 1, 2, 3, 4, 2**16]), 0).view(np.float32)
+    values = np.resize(np.float32([*near.flat, *-near.ravel(), np.inf, -np.inf, np.nan, -np.nan]), (1, 2048))
+    q = ops.quantize(values, "e2m1,granularity=tensor,recipe=tilekernels", absmax=6, device="sim:sm_90a")
+    expected = np.where(np.isnan(values), 6, values.clip(-6, 6)).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+    np.testing.assert_array_equal(q.data, expected[:, ::2] | expected[:, 1::2] << 4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", bench_roof.CASES, ids=lambda case: case.title)
+def test_an_h100_has_the_instruction_slots_and_the_loads_in_flight_for_a_copys_rate(case):
+    demand = bench_roof.demand(case)
+    assert max(demand.busy.values()) < 0.85
+    assert demand.in_flight >= 32 << 10

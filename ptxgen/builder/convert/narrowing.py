@@ -8,7 +8,7 @@ from ptxgen.builder.constants import bits_of
 from ptxgen.builder.convert.bits import Emits, Word, chunks, each_byte, each_half, gather, pairs, select
 from ptxgen.builder.convert.formats import FORMATS, Format
 from ptxgen.builder.values import Reg
-from ptxgen.isa.types import Type, bf16x2, e2m1, e5m2, f16x2, f32, u32
+from ptxgen.isa.types import Type, bf16x2, e2m1, e4m3x2, e5m2, f16x2, f32, u32
 
 
 def round_to_odd(k: Emits, values: Sequence[Reg[f32]]) -> list[Reg[Any]]:
@@ -48,6 +48,26 @@ def to_narrow(k: Emits, values: Sequence[Reg[Any]], to: Type, *, nans_are_positi
     if to is e2m1:  # Each code is the upper nibble of its byte.
         return [select(k, each_byte(0xF0), k.prmt(a, b, 0x7531), k.prmt(a, b, 0x6420) >> 4) for a, b in pairs(words)]
     return words
+
+
+def to_e2m1_by_e4m3(k: Emits, values: Sequence[Reg[f32]]) -> list[Word]:
+    """Round to e2m1 as `to_narrow` does, for a target that converts to e4m3. A NaN keeps its sign.
+
+    In `anchor * 2^22` the last place is e2m1's step at that value, so subtracting the value rounds it. Adding the
+    product back with half the anchor more gives a number that keeps its sign even for a zero, and whose e4m3 code lies
+    in one of eight consecutive half-octaves, from 0.75 up. The half-octave's number is the e2m1 code.
+    """
+
+    def marked(value: Reg[f32]) -> Reg[f32]:
+        value = k.min(value, FORMATS[e2m1].largest, xorsign=True, abs=True)
+        anchor = k.max(value, 1.5, xorsign=True, abs=True)
+        return k.fma(anchor, 2.0**22 + 0.5, -k.fma(anchor, 2.0**22, -value))
+
+    def upper_nibbles(four: Sequence[Reg[f32]]) -> Word:
+        word = k.pack([k.cvt(e4m3x2, marked(high), marked(low)) for low, high in pairs(four)]).view(u32)
+        return select(k, each_byte(0x80), word, k.mad_lo(word, 4, each_byte(0x30)))
+
+    return [select(k, each_byte(0xF0), upper_nibbles(x[1::2]), upper_nibbles(x[::2]) >> 4) for x in chunks(values, 8)]
 
 
 def _positive_nans(k: Emits, value: Reg[Any], narrow: Format) -> Reg[Any]:

@@ -6,9 +6,10 @@ from typing import Any
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.constants import bits_of
 from ptxgen.builder.convert.bits import as_word, chunks, vector, word_of
+from ptxgen.builder.convert.narrowing import to_e2m1_by_e4m3
 from ptxgen.builder.values import Reg
 from ptxgen.formats.schemes import Values
-from ptxgen.isa.types import Type, f32, s32, u32
+from ptxgen.isa.types import Type, e2m1, f32, s32, u32
 from ptxgen.tiles.words import Words
 
 Registers = list[Reg[Any]]
@@ -42,12 +43,19 @@ def from_words(k: Builder, element: Type, words: Words, count: int, to: Type) ->
     return k.convert(to if count > 1 else f32, registers)
 
 
+def _has_only_fp8(k: Builder) -> bool:
+    return k.has("cvt.rn.satfinite.e4m3x2.f32") and not k.has("cvt.rn.satfinite.e2m1x2.f32")
+
+
 def encode(k: Builder, kind: Values, values: Sequence[Reg[Any]]) -> Words:
     """Return the words that hold the values' codes, rounded to nearest even and saturated.
 
-    A type that has no NaN gets its highest code for one. Integers are rounded by a float addition, counted from their
-    lowest, and summed into place.
+    A type that has no NaN gets its highest code for one; the values come from arithmetic, whose NaNs are positive.
+    Integers are rounded by a float addition, counted from their lowest, and summed into place.
     """
+    if kind.element.ptx is e2m1 and values[0].type is f32 and len(values) % 8 == 0 and _has_only_fp8(k):
+        k._emitter.unit.fallbacks["f32 to e2m1"] = None
+        return to_e2m1_by_e4m3(k, values)
     if not kind.is_integer:
         return to_words(k, kind.element.ptx, values)
     bits, magic, words = kind.bits, _UNITS + 2.0 ** (kind.bits - 1), []
