@@ -1,6 +1,7 @@
 """Safetensors files. The `safetensors` library validates and reads them.
 
-Two things are done here because it cannot: reading fp8 and fp4 into NumPy, and writing a file a tensor at a time.
+What it cannot do is done here: reading fp8 and fp4 into NumPy, reading into pinned memory, and writing a file a tensor
+at a time.
 """
 
 import json
@@ -90,22 +91,36 @@ class Stored(NamedTuple):
     def path(self) -> Path:
         return self.file.path
 
-    def read(self) -> NDArray[Any]:
+    def described(self) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        """Return the shape and the dtype of its array, in which fp4 is packed in pairs."""
         (name, shape), dtype = self.entry, formats.to_numpy(formats.from_safetensors(self.entry.dtype))
-        if not name.startswith(("F8", "F4")):
-            with _reporting(self.path):
-                return self.file.tensors.get_tensor(self.name)
         if name == "F4" and shape[-1] % 2:
             raise InputError(f"{self.name} in {self.path} is fp4 of {shape}, whose rows do not fill whole bytes.")
-        shape = (*shape[:-1], shape[-1] // 2) if name == "F4" else shape
+        return (*shape[:-1], shape[-1] // 2) if name == "F4" else shape, np.dtype(dtype)
+
+    def read(self) -> NDArray[Any]:
+        shape, dtype = self.described()
+        if not self.entry.dtype.startswith(("F8", "F4")):
+            with _reporting(self.path):
+                return self.file.tensors.get_tensor(self.name)
         return self.bytes(0, self.entry.size).view(dtype).reshape(shape)
 
     def bytes(self, offset: int, size: int) -> NDArray[np.uint8]:
-        with _reporting(self.path):
-            data = np.fromfile(self.path, np.uint8, size, offset=self.start + offset)
-        if len(data) < size:
-            raise InputError(f"{self.path} was cut short while it was being read.")
+        self._fill(data := np.empty(size, np.uint8), offset)
         return data
+
+    def read_into(self, values: NDArray[Any], first: int) -> None:
+        """Fill a flat array with the elements from `first` on, rounded to that array's dtype."""
+        if values.dtype == (dtype := self.described()[1]):
+            self._fill(values.view(np.uint8), first * dtype.itemsize)
+        else:
+            values[:] = self.bytes(first * dtype.itemsize, len(values) * dtype.itemsize).view(dtype)
+
+    def _fill(self, data: NDArray[np.uint8], offset: int) -> None:
+        with _reporting(self.path), self.path.open("rb") as file:
+            file.seek(self.start + offset)
+            if file.readinto(data.data) < len(data):
+                raise InputError(f"{self.path} was cut short while it was being read.")
 
 
 def read_header(path: Path) -> dict[str, Stored]:

@@ -13,7 +13,9 @@ from ptxgen.checkpoints.conventions import CONVENTIONS, FLOATS, Convention
 from ptxgen.checkpoints.settings import Settings
 from ptxgen.checkpoints.source import Model
 from ptxgen.checkpoints.stored import StoredWeight
+from ptxgen.checkpoints.uploading import Uploader
 from ptxgen.errors import InputError
+from ptxgen.formats.dtypes import as_dtype, float_name
 from ptxgen.formats.names import FloatName
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.runtime.device import Device
@@ -66,12 +68,20 @@ class Checkpoint(Mapping[str, Any]):
         return name in self._names
 
     def __getitem__(self, name: str) -> Any:
+        return self._read(name, None)
+
+    def _read(self, name: str, uploader: Uploader | None) -> Any:
+        """With an uploader, a tensor that is not quantised is rounded to bf16, and is an `Array` on its device."""
         with self._weight(name) as weight:
             if weight:
                 dtype = _DTYPES.get(str(self.config.get("dtype") or self.config.get("torch_dtype")), "bf16")
-                q = QuantizedTensor.from_parts(*weight.read(), dtype=dtype, device=self._device)
+                q = QuantizedTensor.from_parts(*weight.read(uploader), dtype=dtype, device=self._device)
                 return q.with_layout(weight.scheme.layout)
-        return self._tensors[name].read()
+        stored = self._tensors[name]
+        if uploader is None:
+            return stored.read()
+        float_name(stored.described()[1], name)
+        return uploader.array(stored, as_dtype("bf16"))
 
     def activations(self, name: str) -> Activations | None:
         """Return how the checkpoint quantises the input of the weight `name`, or None if it leaves it in 16 bits.

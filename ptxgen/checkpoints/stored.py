@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from ptxgen.checkpoints.activations import Activations
 from ptxgen.checkpoints.container import Stored
 from ptxgen.checkpoints.conventions import Convention
+from ptxgen.checkpoints.packings import AS_OURS
 from ptxgen.checkpoints.settings import Rule
+from ptxgen.checkpoints.uploading import Uploader
 from ptxgen.errors import InputError
 from ptxgen.formats.schemes import SCHEMES, Block, Scheme
 from ptxgen.layout.scales import ATOM_ROWS
@@ -97,11 +99,17 @@ class StoredWeight:
         by_shape = [(1, depth // groups)] if groups and depth % groups == 0 else []
         return [*stated, (None, None), (1, None), *([] if stated else [_USUAL_BLOCK, *by_shape])]
 
-    def read(self) -> Arrays:
+    def read(self, uploader: Uploader | None = None) -> Arrays:
+        """With an uploader, codes that need no repacking go straight to its device."""
         scheme, packing, (*outer, _) = self.scheme.but(layout="plain"), self._convention.packing, self.shape
         self._check_order()
-        data = packing.codes(self.parts["codes"].read(), self._bits).reshape(*outer, -1)
-        data, scales = data.view(np.int8) if self._value == "q8f" else data, self.parts["scales"].read()
+        codes, scales = self.parts["codes"], self.parts["scales"].read()
+        data: Any
+        if uploader and packing is AS_OURS and codes.entry.shape[:-1] == tuple(outer):
+            data = uploader.array(codes)
+        else:
+            data = packing.codes(codes.read(), self._bits).reshape(*outer, -1)
+            data = data.view(np.int8) if self._value == "q8f" else data
         scales = np.ascontiguousarray(scales.T if packing.transposed else scales).reshape(
             scheme.scale_shape(self.shape)
         )

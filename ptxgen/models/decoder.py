@@ -1,5 +1,6 @@
-"""A decoder of the Llama or the Qwen3 architecture, for one sequence."""
+"""A language model of the Llama family, for one sequence."""
 
+import itertools
 import math
 import numbers
 import os
@@ -14,12 +15,13 @@ from ptxgen.checkpoints import Checkpoint
 from ptxgen.errors import InputError, TargetError, unknown
 from ptxgen.kernels.llm.launches import check_sampling
 from ptxgen.models.architecture import Architecture
-from ptxgen.models.forward import Forward, Sampling, cache_shape
+from ptxgen.models.forward import SHORT, Forward, cache_shape
 from ptxgen.models.weights import Loader, checked_bytes
-from ptxgen.runtime.array import Array
+from ptxgen.ops.llm.sampling import Sampling
+from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.select import get_device
-from ptxgen.runtime.streams import Graph
+from ptxgen.runtime.streams import Event, Graph
 
 USUAL_CONTEXT = 4096
 CHUNK = 2048
@@ -46,10 +48,11 @@ def _require_room(device: Device, sizes: Architecture, weights: int, context: in
 
 
 class Decoder:
-    """From a Hugging Face folder or hub name. Whatever it must refuse, it refuses before it reads a weight.
+    """A language model on a device, with the cache of one sequence. `model` is a Hugging Face folder or hub name.
 
     `weights` defaults to what is stored, and `context` to 4096 tokens or the model's limit. With `activations="bf16"` a
-    prompt's rows are not quantised for block-scaled tensor cores. `progress` takes the layers loaded and their number.
+    prompt's rows are not quantised for the tensor cores. `progress` is called with the number of layers loaded and the
+    number of all. A model that is not supported or does not fit is refused before any weight is read.
     """
 
     def __init__(
@@ -79,22 +82,27 @@ class Decoder:
         _require_room(device, sizes, checked_bytes(checkpoint, sizes, weights), self.context, weights != "nvfp4")
         loaded = Loader(checkpoint, sizes, weights, device).load(progress)
         self._forward = Forward(sizes, loaded, self.context, device, narrow_prefill=activations == "auto")
-        self._step: tuple[Sampling, Graph, Array] | None = None
-        self._length = 0
+        self._graphs: dict[tuple[int, bool], Graph] = {}
+        """By the number of tokens, and whether the next is sampled."""
+        self._mailboxes = itertools.cycle([(device.pinned(1, "s32"), device.event()) for _ in range(2)])
+        self._sampling: Sampling | None = None
+        self._stream = device._stream_number(None)
+        self._length = self._changes = 0
 
     @property
     def length(self) -> int:
-        """How many tokens its cache holds."""
+        """The number of tokens in the cache."""
         return self._length
 
     def reset(self) -> None:
-        """Forget them."""
-        self.device.clear(self._forward.position)
+        """Empty the cache, to start a new sequence."""
         self._length = 0
+        self._changes += 1
 
     def feed(self, tokens: Sequence[int]) -> NDArray[Any]:
-        """Append tokens. Gives the f32 logits of what follows the last."""
-        return self._feed(self._checked(tokens), Sampling()).numpy()[0]
+        """Append tokens to the sequence, and return the float32 logits of the token that follows them."""
+        self._feed(self._checked(tokens), Sampling())
+        return self._forward.logits.numpy()[0]
 
     def generate(
         self,
@@ -107,9 +115,10 @@ class Decoder:
         top_p: float = 1.0,
         seed: int = 0,
     ) -> Iterator[int]:
-        """Append tokens, and yield those that follow: to the end of the context, or until one in `stop`, which is too.
+        """Append tokens to the sequence, and yield up to `max_tokens` that follow them.
 
-        At a temperature of 0 each is the likeliest. The last that it yields is not yet in the cache.
+        It ends early when the context is full, or after it has yielded a token in `stop`. At a temperature of 0 each
+        token is the likeliest. The last token that it yields is not yet in the cache.
         """
         check_sampling(*(sampling := Sampling(seed, temperature, top_k, top_p)))
         if not isinstance(stop, Collection) or not all(isinstance(token, numbers.Integral) for token in stop):
@@ -117,17 +126,25 @@ class Decoder:
         return self._generate(self._checked(tokens), _whole("max_tokens", max_tokens, 0, 2**31), stop, sampling)
 
     def _generate(self, ids: NDArray[Any], count: int, stop: Collection[int], sampling: Sampling) -> Iterator[int]:
-        for number in range(count):
-            if number:
-                self._decode(sampling)
-            else:
-                self._feed(self._checked(ids), sampling)
-            length = self._length
-            yield (token := int(self._forward.token.numpy()[0]))
-            if self._length != length:
+        """A GPU is given each step before the token of the one ahead is read, so it never waits for the host.
+
+        A step whose token is not wanted after all is forgotten: the next `_feed` sets the position back.
+        """
+        if not count:
+            return
+        self._feed(self._checked(ids), sampling)
+        changes, coming = self._changes, self._fetch()
+        for left in reversed(range(count)):
+            (mailbox, arrived), is_last = coming, not left or self._length == self.context
+            ahead = self._step(sampling) if not is_last and isinstance(self.device, Gpu) else None
+            arrived.synchronize()
+            yield (token := int(mailbox[0]))
+            if self._changes != changes:
                 raise InputError("The decoder was fed or reset while it generated; finish one before the other.")
-            if token in stop or length == self.context:
+            if is_last or token in stop:
                 return
+            coming = ahead or self._step(sampling)
+            self._length += 1
 
     def _checked(self, tokens: Any) -> NDArray[Any]:
         ids, vocabulary = np.empty(0), self._sizes.vocabulary
@@ -142,21 +159,48 @@ class Decoder:
             )
         return ids.astype(np.int32)
 
-    def _feed(self, ids: NDArray[Any], sampling: Sampling) -> Array:
-        if len(ids) == 1:
-            self.device.copy(self._forward.token, ids)
-            return self._decode(sampling)
+    def _feed(self, ids: NDArray[Any], sampling: Sampling) -> None:
+        device, forward, samples = self.device, self._forward, bool(sampling.temperature)
+        self._follow()
+        self._changes += 1
+        device._fill(forward.position, self._length, 4)
+        if samples and sampling != self._sampling:
+            self._sampling = None
+            for array, value in zip(forward.sampling, sampling, strict=True):
+                device.copy(array, np.array([value], array.dtype))
+            self._sampling = sampling
         for start in range(0, len(ids), CHUNK):
-            logits = self._forward.run(self.device.array(chunk := ids[start : start + CHUNK]), sampling)
+            if len(chunk := ids[start : start + CHUNK]) <= SHORT:
+                device.copy(forward.ids.view("s32", len(chunk)), chunk)
+                self._replay(len(chunk), samples)
+            else:
+                forward.run(device.array(chunk), samples=samples)
             self._length += len(chunk)
-        return logits
 
-    def _decode(self, sampling: Sampling) -> Array:
-        """One graph launch, which takes the token that the last one chose."""
-        if self._step is None or self._step[0] != sampling:
+    def _follow(self) -> None:
+        """Order the current stream after a step that may still be running on another."""
+        if (stream := self.device._stream_number(None)) != self._stream:
+            self.device._catch_up(stream)
+            self._stream = stream
+
+    def _replay(self, tokens: int, samples: bool) -> None:
+        """Launch the graph that takes the first `tokens` of the model's `ids`, capturing it the first time."""
+        if (tokens, samples) not in self._graphs:
             with self.device.capture() as graph:
-                logits = self._forward.run(self._forward.token, sampling)
-            self._step = sampling, graph, logits
-        self._step[1].launch()
-        self._length += 1
-        return self._step[2]
+                self._forward.run(self._forward.ids.view("s32", tokens), samples=samples)
+            self._graphs[tokens, samples] = graph
+            if not self.device._backend.any_capture():
+                self.device.synchronize()  # After a capture, the pool reuses no memory until the device is idle.
+        self._graphs[tokens, samples].launch()
+
+    def _step(self, sampling: Sampling) -> tuple[NDArray[Any], Event]:
+        """Take the token that was chosen last through the model, and fetch the next."""
+        self._follow()
+        self._replay(1, bool(sampling.temperature))
+        return self._fetch()
+
+    def _fetch(self) -> tuple[NDArray[Any], Event]:
+        """Start to copy the chosen token to the host. Return where it will be, and the event after which it is."""
+        mailbox, arrived = next(self._mailboxes)
+        self.device.copy(mailbox, self._forward.ids.view("s32", 1))
+        return mailbox, arrived.record()

@@ -1,4 +1,4 @@
-"""The launches that take some tokens through a model. One token makes eight for each layer."""
+"""The operations that take tokens through a model."""
 
 from typing import Any, NamedTuple
 
@@ -8,11 +8,13 @@ from ptxgen import ops
 from ptxgen.checkpoints.activations import Activations
 from ptxgen.errors import InputError
 from ptxgen.isa.table import exists_on
+from ptxgen.kernels.llm import drawing
 from ptxgen.models.architecture import Architecture
-from ptxgen.models.weights import Layer, Matrix, Norm, Weights
+from ptxgen.models.weights import Matrix, Norm, Weights
+from ptxgen.ops.homes import ON_DEVICE
 from ptxgen.ops.launching import Workspace, chip_of
 from ptxgen.ops.llm.attention import run_fmha_decode, run_fmha_prefill
-from ptxgen.ops.llm.sampling import choose
+from ptxgen.ops.llm.sampling import Sampling, choose
 from ptxgen.ops.product.dispatch import Epilogue, run_matmul
 from ptxgen.ops.results import Wanted
 from ptxgen.ops.tensor import QuantizedTensor
@@ -21,15 +23,29 @@ from ptxgen.runtime.device import Device
 from ptxgen.tiles.atoms import MmaAtom
 
 _BF16 = np.dtype("bfloat16")
+SHORT = 64
+"""The most tokens whose activations have lasting buffers, so that a graph of their pass holds none of its own."""
 _COUNTERS_PER_SM = 32
 """Enough for any product, so that no captured step has to clear more."""
 
 
-class Sampling(NamedTuple):
-    seed: int = 0
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
+class _Rows(NamedTuple):
+    """The activations of a pass, with a row for each token. Every layer reuses them."""
+
+    x: Array
+    qkv: Array
+    q: Array
+    attended: Array
+    hidden: Array
+
+    @classmethod
+    def of(cls, sizes: Architecture, tokens: int, device: Device) -> "_Rows":
+        queries, keys = sizes.heads * sizes.head, sizes.kv_heads * sizes.head
+        widths = sizes.hidden, queries + 2 * keys, queries, queries, sizes.intermediate
+        return cls(*(ON_DEVICE.empty(device, (tokens, width), _BF16) for width in widths))
+
+    def first(self, tokens: int) -> "_Rows":
+        return _Rows(*(rows.view(_BF16, (tokens, rows.shape[1])) for rows in self))
 
 
 def cache_shape(architecture: Architecture, context: int) -> tuple[int, ...]:
@@ -38,7 +54,11 @@ def cache_shape(architecture: Architecture, context: int) -> tuple[int, ...]:
 
 
 class Forward:
-    """It holds the cache. A pass ends with `logits` of its last token, the next `token`, and `position` moved on."""
+    """A model's state on the device: its cache, the `position` of the next token, and the settings for `sampling`.
+
+    A pass writes the `logits` of its last token, writes the token that it chooses to the start of `ids`, and advances
+    `position`. So the next pass needs nothing from the host.
+    """
 
     def __init__(
         self, architecture: Architecture, weights: Weights, context: int, device: Device, *, narrow_prefill: bool
@@ -51,11 +71,11 @@ class Forward:
         shape = 1, *cache_shape(architecture, context)
         self._caches = [(device.empty(shape, _BF16), device.empty(shape, _BF16)) for _ in weights.layers]
         self._frequencies = device.array(np.array(architecture.frequencies, np.float32))
-        norms = [norm for layer in weights.layers for norm in (layer.attention_norm, layer.ffn_norm)]
-        self._tensor_scales = {norm: float(norm.scale.numpy()[0]) for norm in norms if self._narrows}
-        self._workspace = Workspace(device)
-        self._workspace.holding(0, _COUNTERS_PER_SM * chip_of(device).sms)
-        self.position, self.token = device.zeros(1, "u32"), device.zeros(1, "s32")
+        self._short, self._workspace = _Rows.of(architecture, min(SHORT, context), device), Workspace(device)
+        self._workspace.holding(0, max(_COUNTERS_PER_SM * chip_of(device).sms, drawing.COUNTERS))
+        self.position, self.ids = device.zeros(1, "u32"), device.zeros(SHORT, "s32")
+        self.logits = device.empty((1, architecture.vocabulary), "f32")
+        self.sampling = Sampling(*(device.zeros(1, dtype) for dtype in ("u64", "f32", "u32", "f32")))
 
     def _activations(self, weight: Matrix, norm: Norm | None, stated: Activations | None) -> Activations | None:
         """Return how a prompt's rows are quantised for a weight, or None if they stay bf16.
@@ -68,22 +88,12 @@ class Forward:
             return stated
         if not self._narrows or weight.scheme.layout != "interleaved":
             return None
-        return (
-            Activations("nvfp4", norm and self._tensor_scales.get(norm))
-            if weight.scheme.two_level
-            else Activations("mxfp8")
-        )
+        return Activations("nvfp4", norm.scale if norm else None) if weight.scheme.two_level else Activations("mxfp8")
 
     def _product(
-        self,
-        x: Any,
-        weight: Matrix,
-        norm: Norm | None = None,
-        dtype: str = "bf16",
-        stated: Activations | None = None,
-        **more: Any,
-    ) -> Array:
-        """`x @ weight.T`, after a norm of x if one is given. `more` is the rest of the epilogue."""
+        self, out: Array, x: Any, weight: Matrix, norm: Norm | None, stated: Activations | None, **more: Any
+    ) -> None:
+        """Write `x @ weight.T`, after a norm of x if one is given. `more` is the rest of the epilogue."""
         rows, eps = self._activations(weight, norm, stated) if x.shape[0] > 1 else None, self._sizes.eps
         if rows and norm:
             x = ops.rmsnorm(
@@ -93,36 +103,36 @@ class Forward:
             x = rows.quantize(x)
         elif norm:
             more |= {"norm_weight": norm.weight, "eps": eps}
-        return run_matmul(x, weight, Epilogue(**more), Wanted(dtype))
+        run_matmul(x, weight, Epilogue(**more), Wanted(out=out))
 
-    def _attend(self, qkv: Array, layer: Layer, cache: tuple[Array, Array]) -> Array:
-        (tokens, width), sizes, position = qkv.shape, self._sizes, self.position
-        q_weight, k_weight = layer.head_norms or (None, None)
-        rows, norms = qkv.view(_BF16, (1, tokens, width)), {"q_weight": q_weight, "k_weight": k_weight}
-        q = ops.rope_cache(rows, *cache, self._frequencies, position, eps=sizes.eps, **norms)
+    def _attend(self, rows: _Rows, number: int) -> None:
+        (tokens, width), sizes, position, cache = rows.qkv.shape, self._sizes, self.position, self._caches[number]
+        q_weight, k_weight = self._weights.layers[number].head_norms or (None, None)
+        rotation: dict[str, Any] = {"q_weight": q_weight, "k_weight": k_weight, "eps": sizes.eps}
+        q, out = (each.view(_BF16, (1, tokens, sizes.heads, sizes.head)) for each in (rows.q, rows.attended))
+        ops.rope_cache(rows.qkv.view(_BF16, (1, tokens, width)), *cache, self._frequencies, position, out=q, **rotation)
         if tokens == 1:
-            out = run_fmha_decode(q.view(_BF16, q.shape[1:]), *cache, position, None, added=1)
+            run_fmha_decode(q.view(_BF16, q.shape[1:]), *cache, position, None, out.view(_BF16, q.shape[1:]), added=1)
         else:
-            out = run_fmha_prefill(q, *cache, position, None, True, None, False, added=tokens)
-        return out.view(_BF16, (tokens, sizes.heads * sizes.head))
+            run_fmha_prefill(q, *cache, position, None, True, None, False, out, added=tokens)
 
-    def layer(self, x: Array, number: int) -> Array:
-        layer = self._weights.layers[number]
-        qkv = self._product(x, layer.qkv, layer.attention_norm, stated=layer.inputs.qkv, bias=layer.qkv_bias)
-        x = self._product(
-            self._attend(qkv, layer, self._caches[number]), layer.out, stated=layer.inputs.out, residual=x
-        )
-        hidden = self._product(x, layer.gate, layer.ffn_norm, stated=layer.inputs.gate, activation="silu", up=layer.up)
-        return self._product(hidden, layer.down, stated=layer.inputs.down, residual=x)
+    def _layer(self, rows: _Rows, number: int) -> None:
+        layer, x = self._weights.layers[number], rows.x
+        self._product(rows.qkv, x, layer.qkv, layer.attention_norm, layer.inputs.qkv, bias=layer.qkv_bias)
+        self._attend(rows, number)
+        self._product(x, rows.attended, layer.out, None, layer.inputs.out, residual=x)
+        self._product(rows.hidden, x, layer.gate, layer.ffn_norm, layer.inputs.gate, activation="silu", up=layer.up)
+        self._product(x, rows.hidden, layer.down, None, layer.inputs.down, residual=x)
 
-    def run(self, ids: Array, sampling: Sampling) -> Array:
-        """Take the tokens `ids` through the model, and return the logits of what follows the last."""
+    def run(self, ids: Array, *, samples: bool) -> None:
+        """Take the tokens `ids` through the model. With `samples` the next is drawn; otherwise it is the likeliest."""
         (tokens,), hidden, weights = ids.shape, self._sizes.hidden, self._weights
+        rows = self._short.first(tokens) if tokens <= SHORT else _Rows.of(self._sizes, tokens, ids.device)
         with self._workspace:
-            x = ops.embedding(ids, weights.embedding)
+            ops.embedding(ids, weights.embedding, out=rows.x)
             for number in range(len(weights.layers)):
-                x = self.layer(x, number)
-            last = x.view(_BF16, (1, hidden), (tokens - 1) * hidden * _BF16.itemsize)
-            logits = self._product(last, weights.output, weights.norm, "f32")
-            choose(logits, self.position, sampling if sampling.temperature else None, self.token, None, advance=tokens)
-        return logits
+                self._layer(rows, number)
+            last = rows.x.view(_BF16, (1, hidden), (tokens - 1) * hidden * _BF16.itemsize)
+            self._product(self.logits, last, weights.output, weights.norm, None)
+            token = self.ids.view("s32", 1)
+            choose(self.logits, self.position, self.sampling if samples else None, token, None, advance=tokens)

@@ -12,6 +12,7 @@ from ptxgen import ops
 from ptxgen.checkpoints import Checkpoint
 from ptxgen.checkpoints.activations import Activations
 from ptxgen.checkpoints.stored import StoredWeight
+from ptxgen.checkpoints.uploading import Uploader
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import float_name
 from ptxgen.formats.schemes import SCHEMES, Scheme
@@ -32,7 +33,7 @@ class Norm(NamedTuple):
     """An RMS norm. `scale` is an NVFP4 tensor scale for its largest possible result: sqrt(width) times its weight."""
 
     weight: Array
-    scale: Array
+    scale: float
 
 
 class Inputs(NamedTuple):
@@ -109,28 +110,36 @@ class Loader:
 
     def __init__(self, checkpoint: Checkpoint, architecture: Architecture, weights: str | None, device: Device) -> None:
         self._checkpoint, self._architecture, self._device = checkpoint, architecture, device
-        self._quantizes = weights == "nvfp4"
+        self._quantizes, self._uploader = weights == "nvfp4", Uploader(device)
 
     def load(self, progress: Callable[[int, int], object]) -> Weights:
         """`progress` is called with the number of layers that are loaded, and the number of all."""
-        count, layers = self._architecture.layers, []
-        for number in range(count):
-            progress(number, count)
-            layers.append(self._layer(f"model.layers.{number}."))
-        progress(count, count)
-        tables = [self._read(name) for name in _tables(self._checkpoint, self._architecture)]
-        embedding = self._device.array(tables[0])
-        is_shared = self._architecture.tied and isinstance(tables[-1], np.ndarray)
-        is_shared = is_shared and np.array_equal(tables[0].view(np.uint16), tables[-1].view(np.uint16))
-        output = embedding if is_shared else self._placed(tables[-1], quantize=False)
+        count, layers, names = self._architecture.layers, [], _tables(self._checkpoint, self._architecture)
+        with self._uploader:
+            for number in range(count):
+                progress(number, count)
+                layers.append(self._layer(f"model.layers.{number}."))
+            progress(count, count)
+            is_shared = len(names) == 1 or (self._architecture.tied and self._are_equal(*names))
+            embedding = self._matrix(names[0])
+            output = embedding if is_shared else self._placed(self._matrix(names[1]), quantize=False)
         return Weights(embedding, layers, self._norm(FINAL_NORM), output)
 
-    def _read(self, name: str) -> Any:
-        value = self._checkpoint[name]
-        if isinstance(value, QuantizedTensor):
-            return value
-        float_name(value.dtype, name)
-        return value.astype(ml_dtypes.bfloat16, copy=False)
+    def _are_equal(self, *names: str) -> bool:
+        if any(isinstance(self._checkpoint._described(name), StoredWeight) for name in names):
+            return False
+        first, second = (self._read(name).view(np.uint16) for name in names)
+        return np.array_equal(first, second)
+
+    def _matrix(self, name: str) -> Any:
+        """Stream a matrix to the device, as it is quantised or else in bf16."""
+        return self._checkpoint._read(name, self._uploader)
+
+    def _read(self, name: str) -> NDArray[Any]:
+        """Read a tensor that is not quantised into host memory, in bf16."""
+        values: NDArray[Any] = self._checkpoint[name]
+        float_name(values.dtype, name)
+        return values.astype(ml_dtypes.bfloat16, copy=False)
 
     def _input(self, prefix: str, *names: str) -> Activations | None:
         return Activations.shared([self._checkpoint.activations(f"{prefix}{name}_proj.weight") for name in names])
@@ -138,19 +147,16 @@ class Loader:
     def _norm(self, name: str) -> Norm:
         weight = self._read(name)
         bound = math.sqrt(len(weight)) * float(np.abs(weight.astype(np.float32)).max())
-        return Norm(
-            self._device.array(weight), self._device.array(np.array([max(bound, 2**-20) / (448 * 6)], np.float32))
-        )
+        return Norm(self._device.array(weight), float(np.float32(max(bound, 2**-20) / (448 * 6))))
 
-    def _placed(self, matrix: Any, *, quantize: bool = True) -> Matrix:
+    def _placed(self, matrix: Matrix, *, quantize: bool = True) -> Matrix:
         if isinstance(matrix, QuantizedTensor):
             return QuantizedTensor(matrix._scheme, matrix.shape, "bf16", matrix._buffers, ON_DEVICE, self._device)
-        array = self._device.array(matrix)
-        return ops.quantize(array, _NVFP4) if quantize and self._quantizes else array
+        return ops.quantize(matrix, _NVFP4) if quantize and self._quantizes else matrix
 
-    def _alike(self, prefix: str, *names: str) -> list[Any]:
+    def _alike(self, prefix: str, *names: str) -> list[Matrix]:
         """Read matrices that one kernel takes together. If their schemes differ, they are restored to bf16."""
-        found = [self._read(f"{prefix}{name}_proj.weight") for name in names]
+        found = [self._placed(self._matrix(f"{prefix}{name}_proj.weight"), quantize=False) for name in names]
         if len({getattr(each, "scheme", None) for each in found}) == 1:
             return found
         return [ops.dequantize(x, out_dtype="bf16") if isinstance(x, QuantizedTensor) else x for x in found]
@@ -164,11 +170,11 @@ class Loader:
             attention_norm=self._norm(f"{prefix}input_layernorm.weight"),
             qkv=self._placed(_stacked(self._alike(attention, "q", "k", "v"))),
             head_norms=(next(norms), next(norms)) if self._architecture.norms_heads else None,
-            out=self._placed(self._read(f"{attention}o_proj.weight")),
+            out=self._placed(self._matrix(f"{attention}o_proj.weight")),
             ffn_norm=self._norm(f"{prefix}post_attention_layernorm.weight"),
             gate=gate,
             up=up,
-            down=self._placed(self._read(f"{ffn}down_proj.weight")),
+            down=self._placed(self._matrix(f"{ffn}down_proj.weight")),
             qkv_bias=self._device.array(np.concatenate(biases)) if biases else None,
             inputs=Inputs(
                 self._input(attention, *"qkv"),
@@ -179,23 +185,32 @@ class Loader:
         )
 
 
-def _scales_by_row(q: QuantizedTensor) -> NDArray[Any]:
-    rows, outer = np.arange(q.shape[0]) // (q.scheme.granularity[0] or q.shape[0]), q.global_scale
-    return q.with_layout("plain").stored_scales[rows].astype(np.float32) * (np.float32(1) if outer is None else outer)
+def _joined(parts: Sequence[Array]) -> Array:
+    """Concatenate matrices by rows, on their device."""
+    first, start = parts[0], 0
+    whole: Array = ON_DEVICE.empty(first.device, (sum(part.shape[0] for part in parts), first.shape[1]), first.dtype)
+    for part in parts:
+        first.device.copy(whole.view(part.dtype, part.shape, start), part)
+        start += part.nbytes
+    return whole
 
 
-def _stacked(parts: Sequence[Any]) -> Any:
+def _stacked(parts: Sequence[Any]) -> Matrix:
     """Join matrices by rows. Scales that span rows, or tensor scales that differ, become f32 scales per row."""
     if not isinstance(first := parts[0], QuantizedTensor):
-        return np.concatenate(parts)
-    scheme, data, device = first.scheme, np.concatenate([q.data for q in parts]), first.device
-    if scheme.granularity[0] == 1 and all(q.global_scale == first.global_scale for q in parts):
-        scales, plain = (
-            np.concatenate([q.with_layout("plain").stored_scales for q in parts]),
-            scheme.but(layout="plain"),
-        )
-        return QuantizedTensor.from_parts(plain, data, scales, first.global_scale, device=device).with_layout(
-            scheme.layout
-        )
+        return _joined(parts)
+    scheme, data, scales = (
+        first.scheme,
+        _joined([q.data for q in parts]),
+        [q.with_layout("plain").stored_scales for q in parts],
+    )
+    outer = [q.global_scale.numpy()[()] if scheme.two_level else None for q in parts]
+    if scheme.granularity[0] == 1 and len(set(outer)) == 1:
+        plain = QuantizedTensor.from_parts(scheme.but(layout="plain"), data, _joined(scales), outer[0])
+        return plain.with_layout(scheme.layout)
+    by_row = [
+        own.numpy()[np.arange(q.shape[0]) // (scheme.granularity[0] or q.shape[0])].astype(np.float32) * (factor or 1)
+        for q, own, factor in zip(parts, scales, outer, strict=True)
+    ]
     by_rows = Scheme(scheme.value, (1, scheme.granularity[1]), zero_point=scheme.zero_point)
-    return QuantizedTensor.from_parts(by_rows, data, np.concatenate([*map(_scales_by_row, parts)]), device=device)
+    return QuantizedTensor.from_parts(by_rows, data, np.concatenate(by_row))

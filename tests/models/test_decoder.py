@@ -1,17 +1,23 @@
 import json
+import os
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from support.llms import assert_follows, reference
 from transformers import CompressedTensorsConfig
 
 from ptxgen import Simulator, checkpoints
+from ptxgen.checkpoints import uploading
 from ptxgen.checkpoints.container import Stored
 from ptxgen.errors import InputError
-from ptxgen.models import Decoder, decoder
+from ptxgen.models import Decoder, decoder, forward
 from ptxgen.models.architecture import Architecture
+from ptxgen.ops.launching import Runner
+from ptxgen.runtime.streams import Event
 
 TOKENS = np.random.default_rng(0).integers(0, 96, 12).tolist()
 
@@ -21,7 +27,9 @@ def test_a_qwen3_follows_transformers(device, qwen3):
 
 
 def test_a_llama_follows_transformers_through_a_prompt_in_chunks(llama, monkeypatch):
-    monkeypatch.setattr(decoder, "CHUNK", 5)
+    monkeypatch.setattr(decoder, "CHUNK", 6)
+    monkeypatch.setattr(decoder, "SHORT", 4)
+    monkeypatch.setattr(forward, "SHORT", 4)
     assert len(list(llama.glob("*.safetensors"))) > 1
     assert_follows(
         Decoder(llama, device=Simulator("sm_80", sanitize=True, sums="fast")), TOKENS, 10, *reference(llama, TOKENS)
@@ -64,18 +72,51 @@ def test_a_quantised_checkpoint_follows_transformers(qwen3, tmp_path, scheme, sk
         Decoder(folder, weights="bf16")
 
 
-def test_a_step_is_one_graph_of_eight_launches_a_layer_and_allocates_nothing(driver, gpu, qwen3, monkeypatch):
-    tokens = Decoder(qwen3, device=gpu).generate([5, 6], 4)
-    next(tokens), next(tokens)
-    driver.launches.clear()
-    called, call = [], gpu._backend.context.call
-    monkeypatch.setattr(gpu._backend.context, "call", lambda name, *rest: (called.append(name), call(name, *rest))[1])
+def test_a_prompt_and_each_step_are_graphs_and_a_step_is_given_before_the_last_is_read(driver, gpu, qwen3, monkeypatch):
+    model = Decoder(qwen3, device=gpu)
+    expected = list(model.generate([5, 6], 3))
+    model.reset()
+    called, backend = [], gpu._backend
+    for name in "replay", "finish_stream", "synchronize":
+        monkeypatch.setattr(backend, name, partial(noted, called, name, getattr(backend, name)))
+    monkeypatch.setattr(Event, "synchronize", lambda self, wait=Event.synchronize: noted(called, "read", wait, self))
     monkeypatch.setattr(gpu._pool, "take", None)
-    monkeypatch.setattr(gpu._backend, "fill", None)
-    next(tokens)
+    monkeypatch.setattr(Runner, "__call__", None)
+    assert list(model.generate([5, 6], 3)) == expected
+    assert called == ["replay", "replay", "read", "replay", "read", "read"]
     layer = ["rmsnorm", "gemm_bf16", "rope_cache", "fmha_decode", "gemm_bf16", "rmsnorm", "ffn", "gemm_bf16"]
-    assert [launch.name for launch in driver.launches] == ["embedding", *layer, "rmsnorm", "gemm_bf16", "argmax"]
-    assert called == ["cuGraphLaunch", "cuMemcpyDtoHAsync_v2"]
+    step = ["embedding", *layer, "rmsnorm", "gemm_bf16", "argmax"]
+    assert [launch.name for launch in driver.launches[-len(step) :]] == step
+
+
+def noted(called, name, function, *arguments, **named):
+    called.append(name)
+    return function(*arguments, **named)
+
+
+def test_a_step_that_was_given_ahead_leaves_no_trace(gpu, qwen3):
+    model = Decoder(qwen3, device=gpu)
+    next(tokens := model.generate([5], 4))
+    assert model.length == 1
+    ours = model.feed([7])
+    with pytest.raises(InputError, match="fed or reset while it generated"):
+        next(tokens)
+    model.reset(), model.feed([5])
+    np.testing.assert_array_equal(ours, model.feed([7]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_weights_stream_in_pieces_through_a_ring_of_pinned_buffers(gpu, tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(uploading, "PIECE_BYTES", 64)
+    save_file({"w": (values := torch.randn(33, 31).to(dtype))}, path := tmp_path / "model.safetensors")
+    checkpoint = checkpoints.Checkpoint(path)
+    with uploading.Uploader(gpu) as uploader:
+        assert (
+            checkpoint._read("w", uploader).numpy().tobytes() == values.bfloat16().view(torch.int16).numpy().tobytes()
+        )
+        os.truncate(path, 1000)
+        with pytest.raises(InputError, match="cut short"):
+            checkpoint._read("w", uploader)
 
 
 def test_generating_is_greedy_ends_at_a_stop_or_the_context_and_samples_by_its_seed(qwen3):
@@ -100,6 +141,7 @@ def test_generating_is_greedy_ends_at_a_stop_or_the_context_and_samples_by_its_s
 def changed(qwen3, tmp_path, monkeypatch):
     """A copy with other settings, none of whose weights can be read."""
     monkeypatch.setattr(Stored, "read", None)
+    monkeypatch.setattr(Stored, "read_into", None)
 
     def change(**settings):
         folder = shutil.copytree(qwen3, tmp_path / "changed")
@@ -112,11 +154,10 @@ def changed(qwen3, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("model_type", "mistral"),
+        ("model_type", "gemma"),
         ("attention_bias", True),
         ("mlp_bias", True),
         ("hidden_act", "gelu"),
-        ("use_sliding_window", True),
         ("layer_types", ["sliding_attention"]),
         ("partial_rotary_factor", 0.5),
         ("rope_scaling", {"type": "yarn", "factor": 4}),
