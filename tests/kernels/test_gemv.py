@@ -16,6 +16,7 @@ from ptxgen.kernels.gemv.plan import Options, plan_for
 from ptxgen.kernels.launch import buffer_names
 from ptxgen.kernels.product import Product
 from ptxgen.ops.launching import run
+from ptxgen.ops.product.families import launch_for
 from ptxgen.toolchain.ptxas import assemble
 
 AWQ = "q4f,granularity=128,scale=f16,zero_point=true"
@@ -119,6 +120,22 @@ def test_the_norm_and_the_whole_epilogue_apply_in_order(device, b, m, activation
 
 
 @pytest.mark.sweep(3)
+@pytest.mark.parametrize(("m", "depth"), [(11, 1184), (1, 2048), (4, 96)])
+def test_rows_of_f16_are_normalised_before_they_are_rounded(device, m, depth):
+    """Times the norm's weight alone, the first row would overflow, and the last would lose its bits."""
+    sizes = np.geomspace(1000, 1e-4, m)[:, None]
+    x, weight = (operand("f32", m, depth) * sizes).astype("f2"), operand("f16", depth, seed=1)
+    w, product = (
+        operand("int4", 40, depth, device=device),
+        Product(m=m, n=40, depth=depth, a="f16", b="int4", norm=True),
+    )
+    launch = gemv_launches(evolve(product, out_dtype="f32"), small_chip(device, 1))[0]
+    rows = exact_values(x) * exact_values(weight) / np.sqrt((exact_values(x) ** 2).mean(1, keepdims=True) + 1e-9)
+    error = multiplied(device, launch, x, w, norm_weight=weight, eps=1e-9) - rows @ exact_values(w).T
+    assert (np.abs(error) <= 2.0**-11 * np.sqrt(rows**2 @ exact_values(w).T ** 2) * 2).all()
+
+
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(("b", "n"), [("nvfp4", 72), ("mxfp4,layout=plain", 37), ("bf16", 64), ("mxfp4", 128)])
 def test_an_index_picks_each_rows_expert_and_one_that_names_none_gives_zeros(device, b, n):
     depth, index = 224, np.array([2, 0, -1, 1, 3, 2], np.int32)
@@ -176,7 +193,6 @@ def test_the_plan_knows_the_shared_memory_that_a_build_takes():
         ({"b": "f16"}, "weights of bf16"),
         ({"a": "f16", "b": "mxfp4"}, "layout=plain"),
         ({"b": "nvfp4,layout=plain"}, "groups of 32"),
-        ({"a": "f16", "norm": True}, "rows of bf16"),
     ],
     ids=str,
 )
@@ -184,3 +200,14 @@ def test_what_it_cannot_compute_is_refused_and_left_to_the_gemm(params, reason):
     with pytest.raises(InputError, match=reason):
         gemv.build("sm_90a", **params)
     assert gemv_launches(evolve(Product(m=1, n=64, depth=128, b="nvfp4"), **params), CHIPS["h100"]) == []
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "depth", "kernel"),
+    [(16, 4096, 12288, "gemv"), (17, 4096, 4096, "gemm_w4a16"), (1, 128, 65536, "gemv_nvfp4")],
+    ids=["few rows", "too many rows", "too few tiles"],
+)
+def test_a_product_takes_the_gemv_where_it_suits_and_keeps_the_gemm_as_a_candidate(m, n, depth, kernel):
+    launch = launch_for(Product(m=m, n=n, depth=depth, b="nvfp4"), CHIPS["h100"])
+    assert launch.kernel.name == kernel
+    assert any(each.kernel is not gemv for each in launch.candidates[:2])

@@ -103,7 +103,7 @@ class Epilogue:
         name, common = plan.matrices[matrix], self._given["alpha"]
         if name in self._tensor_scales:
             common = common * self._tensor_scales[name]
-        by_row = self._rows.inverse_rms(self._sums.position(number).row) if plan.options.norm else None
+        by_row = self._rows.inverse_rms(self._sums.position(number).row) if plan.norms_sums else None
         values = []
         for (down, across), value in zip(_CELLS, self._sums.total(number, matrix), strict=True):
             value = value if left_over(plan) == 1 else value * left_over(plan)

@@ -43,6 +43,9 @@ def _gemv(k: Builder, plan: Plan, given: Mapping[str, Any]) -> None:
     k.comment("Start the loads")
     rows.load(0)
     stream.start()
+    if options.norm and not plan.norms_sums:
+        rows.measure()
+        rows.load(0)
     epilogue, multiply = Epilogue(share, given, sums, rows), Multiplier(share, stream.scales)
     sums.clear()
 
@@ -57,7 +60,7 @@ def _gemv(k: Builder, plan: Plan, given: Mapping[str, Any]) -> None:
                 sums.store(tile, matrix, multiply(weights, step, activations, sums.load(tile, matrix)))
 
     k.comment("Add up the warps' sums, finish them and store them")
-    if options.norm:
+    if plan.norms_sums:
         rows.store_squares()
     k.bar_sync()
     epilogue.run()

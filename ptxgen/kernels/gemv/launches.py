@@ -19,7 +19,10 @@ OF_PRODUCT = "a", "b", "depth", "out_dtype", "bias", "activation", "gated", "res
 
 _RESERVED_BYTES = 1024
 """The shared memory that the driver takes for each block."""
+_LARGE_SM_BYTES = 128 << 10
 _LEAST_STAGES = 3
+_ENOUGH_SMS = 0.7
+"""Assumed: the part of the SMs that can unpack 4-bit weights as fast as memory delivers them."""
 _SM_BYTES_PER_CLOCK = 32
 """Assumed: the most weights that one SM can take in."""
 _JOIN_MICROSECONDS = 3
@@ -46,12 +49,13 @@ def _with(plan: Plan, **changes: object) -> Plan:
 def _tuned(plan: Plan, product: Product, chip: Chip, most_warps: int, stages: int, blocks_per_sm: int) -> Plan | None:
     """Deal the tiles out evenly, in the fewest waves whose blocks fit in shared memory.
 
-    A block leaves half of a large SM to the next kernel, unless its rows of activations take most of the registers.
+    Where kernels can overlap, a block leaves half of a large SM to the next one, if its registers allow that.
     """
     steps = ceil_div(plan.row_bytes, STEP_BYTES)
     plan = _with(plan, warps=2 * ceil_div(steps, 2 * ceil_div(steps, most_warps)))
     whole = chip.target.max_shared + _RESERVED_BYTES
-    room = whole // max(blocks_per_sm, plan.blocks if whole > 128 << 10 else 1) - _RESERVED_BYTES
+    is_shared = exists_on("griddepcontrol.wait", chip.target) and whole > _LARGE_SM_BYTES
+    room = whole // max(blocks_per_sm, plan.blocks if is_shared else 1) - _RESERVED_BYTES
     tiles = ceil_div(product.n, plan.whole_rows) * plan.whole_rows // TILE_ROWS
     slots = max(1, chip.sms * blocks_per_sm // product.batches)
     for waves in range(ceil_div(tiles, slots * MAX_TILES), ceil_div(tiles, slots) + 1):
@@ -67,7 +71,12 @@ def plans_for(product: Product, chip: Chip, *, indexed: bool) -> list[Plan]:
     """Return the plans that can compute a product, best first."""
     first = _first_plan(product, chip, indexed)
     plans = (_tuned(first, product, chip, *shape) for shape in _SHAPES if first)
-    return list(dict.fromkeys(filter(None, plans)))
+
+    def leaves_sms_idle(plan: Plan) -> bool:
+        tiles = plan.options.tiles
+        return tiles > 1 and product.batches * ceil_div(product.n, TILE_ROWS * tiles) < _ENOUGH_SMS * chip.sms
+
+    return sorted(dict.fromkeys(filter(None, plans)), key=leaves_sms_idle)
 
 
 def launch_of(plan: Plan, product: Product, **more: int) -> Launch:

@@ -165,6 +165,11 @@ class Plan:
         return self.options.warps * self.options.stages * self.stage_bytes
 
     @property
+    def norms_sums(self) -> bool:
+        """Whether the norm's factor waits for the epilogue. In f16, rows times its weight could leave the range."""
+        return self.options.norm and self.options.a == "bf16"
+
+    @property
     def halves(self) -> int:
         """How many MMAs it takes to cover the rows of `a`, eight at a time."""
         return ceil_div(self.options.rows, 8)
@@ -212,8 +217,6 @@ def refusal(plan: Plan) -> str | None:
         return f"plain scales for groups of {QUAD * plan.run} or more, not {plan.outer_group}"
     if plan.outer_group and plan.scale_pitch % 4 and kind.outer and kind.outer[0] != 1:
         return "scales for blocks of rows only in rows of a multiple of 4 bytes"
-    if options.norm and options.a != "bf16":
-        return "rows of bf16 for the norm, since their product with its weight could leave the range of f16"
     return None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ptxgen.builder.convert.bits import chunks
 from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
-from ptxgen.isa.types import bf16x2, f32, u32
+from ptxgen.isa.types import bf16x2, f16x2, f32, u32
 from ptxgen.kernels.gemv.plan import QUAD
 from ptxgen.kernels.gemv.share import Share
 from ptxgen.kernels.gemv.unpack import in_order_of_weights, times
@@ -20,7 +20,8 @@ _VECTOR = 8
 class Rows:
     """A warp's step of each row goes straight to registers, a pass ahead. Unused rows repeat used ones.
 
-    With the norm, the rows are multiplied by its weight here, and their sums by `inverse_rms` in the epilogue.
+    With the norm, bf16 rows are multiplied by its weight here, and their sums by `inverse_rms` in the epilogue.
+    f16 rows are read twice: `measure` finds their factors, and `take` applies the whole norm in f32.
     """
 
     def __init__(self, share: Share, given: Mapping[str, Any], first_row: Reg[u32]) -> None:
@@ -32,6 +33,7 @@ class Rows:
         starts += [given["norm_weight"]] if options.norm else []
         self._sources = [start + self._column for start in starts]
         self._loaded = [k.vars(u32, plan.chunks * plan.run // 2, 0) for _ in self._sources]
+        self._factors: list[Reg[f32]] = []
         if options.norm:
             self._squares = [k.vars(f32, 4, 0.0) for _ in range(plan.halves)]
             self._shared_squares = k.shared(f32, options.rows * options.warps, dynamic=True)
@@ -55,21 +57,43 @@ class Rows:
         """Return the loaded pairs for each eight rows, in the order of the weights."""
         k, plan = self._share.k, self._share.plan
         halves = [[word.get() for word in words] for words in self._loaded]
-        if plan.options.norm:
-            weights = [word.view(bf16x2) for word in halves.pop()]
+        if plan.norms_sums:
+            weights = halves.pop()
             self._add_squares(halves)
-            halves = [
-                [times(k, word.view(bf16x2), weight).view(u32) for word, weight in zip(words, weights, strict=True)]
-                for words in halves
-            ]
+            halves = [list(map(self._weighted, words, weights)) for words in halves]
+        elif plan.options.norm:
+            weights = halves.pop()
+            halves = [self._normalised(*each, weights) for each in zip(halves, self._factors, strict=True)]
         return [in_order_of_weights(k, plan, words) for words in halves]
+
+    def _weighted(self, word: Reg[u32], weight: Reg[u32]) -> Reg[u32]:
+        return times(self._share.k, word.view(bf16x2), weight.view(bf16x2)).view(u32)
+
+    def _normalised(self, words: Words, factor: Reg[f32], weights: Words) -> Words:
+        k = self._share.k
+        values, gains = (k.convert(f32, [word.view(f16x2) for word in each]) for each in (words, weights))
+        results = [value * gain * factor for value, gain in zip(values, gains, strict=True)]
+        return [pair.view(u32) for pair in k.convert(f16x2, results)]
+
+    def measure(self) -> None:
+        """Read the whole rows, and work out the norm's factor for each of the thread's. It includes a barrier."""
+        share, k, plan = self._share, self._share.k, self._share.plan
+        with k.for_(plan.passes) as pass_:
+            self.load(pass_)
+            self._add_squares([[word.get() for word in words] for words in self._loaded[:-1]])
+        self.store_squares()
+        k.bar_sync()
+        row = share.line % plan.options.rows
+        pairs = (self.inverse_rms(row // 2 * 2 + 8 * half) for half in range(plan.halves))
+        self._factors = [k.selp(even, odd, row % 2 == 0) for even, odd in pairs]
 
     def _add_squares(self, halves: list[Words]) -> None:
         """The sums of squares are the diagonal of the rows' product with themselves."""
+        k, half = self._share.k, self._share.plan.options.a
         for sums, words in zip(self._squares, halves, strict=True):
             for low, high in chunks(words, 2):
-                operands = (low, low, high, high), (low, high), sums
-                self._share.k.mma("m16n8k16", *operands, types=("bf16", "bf16"), out=sums)
+                operands: Any = (low, low, high, high), (low, high), sums
+                k.mma("m16n8k16", *operands, types=(half, half), out=sums)
 
     def store_squares(self) -> None:
         """Put the warp's sums of squares in shared memory."""
