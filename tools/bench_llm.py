@@ -17,8 +17,8 @@ from ptxgen.diagnostics.trial import LibraryTrial
 from ptxgen.diagnostics.workloads import WORKLOADS
 from ptxgen.isa.chips import nearest_chip
 from ptxgen.isa.targets import WARP_SIZE, get_target
-from ptxgen.kernels.llm.decode import step_keys
-from ptxgen.kernels.llm.prefill import KEYS
+from ptxgen.kernels.attention import decode_plan, prefill
+from ptxgen.kernels.attention.options import Options
 from ptxgen.kernels.llm.swiglu import SPAN
 from ptxgen.toolchain.ptxas import assemble
 from ptxgen.toolchain.sass import disassemble, main_loop, opcodes_by_kernel
@@ -113,8 +113,9 @@ def ours(case: Case, target: str) -> Cost:
     assert program.manifest.block
     work: float = WIDTH if case.kernel == "rmsnorm" else SPAN
     if case.head:
-        rows = int(program.manifest.params.get("tile_m", 0))
-        work = rows * KEYS / 1024 if rows else step_keys(case.head) / 64
+        options = Options(head=case.head)
+        scores = options.tile_m * prefill.step_keys(options, program.target)
+        work = scores / 1024 if case.kernel == "fmha_prefill" else decode_plan.step_keys(options) / 64
     return _cost(case, Built(program, program.manifest.block[0] // WARP_SIZE, work), target)
 
 
@@ -166,6 +167,7 @@ def agree(case: Case) -> bool:
     """Whether Triton's kernel gives the result that ours does, on the simulator."""
     sim, peer = Simulator(), next(peers(case, "sm_120a"))
     trial = _trial(case, *{"fmha_prefill": (3, 140), "fmha_decode": (140,)}.get(case.kernel, (2, WIDTH)))
+    assert trial.program.manifest
     named = {**trial.launch.arguments, **trial.given}
     given: Any = [named.get(argument.name) for argument in trial.program.manifest.arguments]
     expected = trial.run(sim)["out"]

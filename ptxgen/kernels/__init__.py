@@ -1,6 +1,11 @@
 """The kernel library. `docs/kernels.md` gives each kernel's arguments and grid."""
 
 from ptxgen.builder.kernel import Kernel
+from ptxgen.kernels.attention.append import paged_append
+from ptxgen.kernels.attention.decode import attention_decode
+from ptxgen.kernels.attention.dense import fmha_decode, fmha_prefill
+from ptxgen.kernels.attention.hopper import attention_prefill_wgmma
+from ptxgen.kernels.attention.prefill import attention_prefill
 from ptxgen.kernels.cast.dequantize import dequantize, dequantizer, relayout_scales
 from ptxgen.kernels.cast.quantize import absmax, quantize, quantizer
 from ptxgen.kernels.gemm.kernel import (
@@ -15,12 +20,10 @@ from ptxgen.kernels.gemm.kernel import (
     gemm_w4a16,
     gemv_nvfp4,
 )
-from ptxgen.kernels.llm.decode import fmha_decode
 from ptxgen.kernels.llm.drawing import sample_rows
 from ptxgen.kernels.llm.elementwise import elementwise
 from ptxgen.kernels.llm.embedding import embedding
 from ptxgen.kernels.llm.norm import rmsnorm
-from ptxgen.kernels.llm.prefill import fmha_prefill
 from ptxgen.kernels.llm.rope import rope_cache
 from ptxgen.kernels.llm.sampling import argmax, argmax_split, sample
 from ptxgen.kernels.llm.swiglu import swiglu
@@ -30,6 +33,9 @@ __all__ = [
     "absmax",
     "argmax",
     "argmax_split",
+    "attention_decode",
+    "attention_prefill",
+    "attention_prefill_wgmma",
     "dequantize",
     "dequantize_nvfp4",
     "elementwise",
@@ -46,6 +52,7 @@ __all__ = [
     "gemm_nvfp4",
     "gemm_w4a16",
     "gemv_nvfp4",
+    "paged_append",
     "per_token_cast",
     "quantize",
     "quantize_nvfp4",

@@ -4,8 +4,10 @@ import sys
 
 from ptxgen.ops import tracing
 from ptxgen.ops.cast import dequantize, quantize
-from ptxgen.ops.llm.attention import fmha_decode, fmha_prefill, rope_cache
+from ptxgen.ops.llm.attention import fmha_decode, fmha_prefill
+from ptxgen.ops.llm.paged import paged_append, paged_attention
 from ptxgen.ops.llm.pointwise import elementwise
+from ptxgen.ops.llm.rotary import rope_cache, rope_decode
 from ptxgen.ops.llm.rows import embedding, rmsnorm, swiglu
 from ptxgen.ops.llm.sampling import argmax, sample
 from ptxgen.ops.product.grouped import grouped_matmul
@@ -24,6 +26,8 @@ __all__ = [
     "fmha_prefill",
     "grouped_matmul",
     "matmul",
+    "paged_append",
+    "paged_attention",
     "per_block_cast",
     "per_channel_cast",
     "per_token_cast",
@@ -31,6 +35,7 @@ __all__ = [
     "register_with_torch",
     "rmsnorm",
     "rope_cache",
+    "rope_decode",
     "sample",
     "swiglu",
 ]

@@ -77,6 +77,7 @@ def _define(name: str, function: Callable[..., Any], fake: Callable[..., Any], m
     import torch
 
     hints = get_type_hints(function, localns={"Tensor": torch.Tensor, "DType": torch.dtype})
+    hints["return"] = None if hints["return"] is type(None) else hints["return"]
     # torch cannot infer the type of an optional list of tensors.
     lists = {key: list[torch.Tensor] for key, hint in hints.items() if hint == list[torch.Tensor] | None}
     function.__annotations__, signature = hints | lists, inspect.signature(function)

@@ -13,7 +13,7 @@ from ptxgen.kernels import CATALOGUE
 from ptxgen.runtime.array import Array
 from ptxgen.toolchain.ptxas import assemble
 
-WORKLOADS = llm.WORKLOADS | attention.WORKLOADS
+WORKLOADS = {name: each for name, each in (llm.WORKLOADS | attention.WORKLOADS).items() if "wgmma" not in name}
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

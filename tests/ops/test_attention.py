@@ -8,7 +8,10 @@ from support.llm import BF16, F16, SLACK, assert_within, attention, full, random
 from ptxgen import ops
 from ptxgen.errors import InputError
 from ptxgen.isa.chips import get_chip
-from ptxgen.kernels.llm import attention_launches, launches
+from ptxgen.kernels import fmha_decode
+from ptxgen.kernels.attention import launches as attention_launches
+from ptxgen.kernels.attention.options import Options
+from ptxgen.kernels.llm import launches
 from ptxgen.ops.launching import Workspace, run
 
 
@@ -168,7 +171,9 @@ def test_one_graph_decodes_at_every_position_from_a_cache_that_nothing_initialis
     ops.rope_cache(backend.array(qkv[:, :prompt]), k, v, frequencies)
     rope, decode, choose = (
         attention_launches.rope_cache(1, *sizes, capacity),
-        attention_launches.fmha_decode(*sizes, capacity, 8),
+        attention_launches.as_given(
+            fmha_decode, Options(heads=2, kv_heads=1, head=64), 1, 1, capacity, get_chip("a100")
+        ),
         launches.argmax(1, 128, "bf16", advance=1),
     )
     counters = (workspace := Workspace(backend)).holding(decode.partials, decode.counters)["counters"]
@@ -211,7 +216,11 @@ LOCKED = np.broadcast_to(np.float16(0), K.shape)
         (lambda: ops.fmha_prefill(Q, K, K[:, :, :4]), r"v_cache must be \(1, 2, 8, 64\)"),
         (lambda: ops.fmha_prefill(Q, K.half(), K), "k_cache must be .* of bfloat16"),
         (lambda: ops.fmha_prefill(Q[:, :, :3], K, K), "3 query heads cannot share 2"),
-        (lambda: ops.fmha_prefill(Q[..., :32], K[..., :32], K[..., :32]), "Unknown value of head"),
+        (lambda: ops.fmha_prefill(Q[..., :40], K[..., :40], K[..., :40]), "multiple of 16 up to 256, not 40. Pad the"),
+        (
+            lambda: ops.fmha_decode(*(x.repeat(1, 1, 1, 8)[at] for x, at in [(Q, (0, slice(1))), (K, ...), (K, ...)])),
+            r"not 512\.$",
+        ),
         (lambda: ops.fmha_prefill(Q, K, K, [9]), "Each of lengths must be a whole number from 0 to 8, not 9"),
         (lambda: ops.fmha_prefill(Q, K, K, [1, 2]), r"lengths must be one number, or an array of \(1,\)"),
         (lambda: ops.fmha_prefill(Q, K, K, counts=3), "counts must be a whole number from 0 to 2"),
@@ -220,7 +229,7 @@ LOCKED = np.broadcast_to(np.float16(0), K.shape)
         (lambda: ops.fmha_decode(Q[:, 0], K, K, [1.5]), "lengths must be integers"),
         (lambda: ops.fmha_decode(random(0, 1, 34, 64), K, K), "up to 16 heads for each of keys, not 17"),
         (
-            lambda: attention_launches.fmha_decode(4, 2, 64, 2**24 + 1, 100),
+            lambda: attention_launches.decode(Options(), 1, 2**24 + 1, get_chip("a100")),
             "capacity must be a whole number from 0 to 16777216",
         ),
         (lambda: ops.rope_cache(QKV, K, K, TURNS, 7), "positions must be a whole number from 0 to 6"),

@@ -1,14 +1,21 @@
 """The workloads of attention and of filling its cache. Their references are in f64."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ptxgen import kernels
+from ptxgen.builder.kernel import Kernel
 from ptxgen.diagnostics.workloads.base import Job, Peer, Workload
 from ptxgen.diagnostics.workloads.llm import EPS, Params, Values, job_of, normalised, random_array, wide
+from ptxgen.formats import to_numpy
+from ptxgen.formats.dtypes import as_dtype
 from ptxgen.isa.chips import Chip
-from ptxgen.kernels.llm import attention_launches as launches
+from ptxgen.kernels.attention import launches
+from ptxgen.kernels.attention.options import SCALE_GROUP, Options
+from ptxgen.layout.nested import ceil_div
 
 
 def _rope_cache(_: Chip, params: Params, tokens: int, position: int) -> Job:
@@ -33,43 +40,115 @@ def _rope_cache(_: Chip, params: Params, tokens: int, position: int) -> Job:
     return job_of(launch, given | {"positions": np.array([position], np.uint32)}, reference)
 
 
-def _attention(params: Params, tokens: int, keys: int) -> tuple[dict[str, Any], Callable[[], dict[str, Values]], Any]:
-    """The arrays, the causal reference, and the peer."""
-    heads, kv_heads, head = params["heads"], params["kv_heads"], params["head"]
-    q, (k, v) = random_array(params, 0, tokens, heads, head), random_array(params, 1, 2, kv_heads, keys, head)
+def _options(params: Params) -> Options:
+    return Options(**{"heads": params["kv_heads"]} | {name: x for name, x in params.items() if name != "ragged"})
+
+
+def _cache(options: Options, batch: int, keys: int) -> tuple[dict[str, Any], Callable[[], Values]]:
+    """A random cache as the kernels' arguments, and its keys and values as `[2, batch, kv_heads, keys, head]`.
+
+    The pages of a paged one are in reverse order.
+    """
+    size, kv_heads, head = options.page_size, options.kv_heads, options.head
+    pages, is_nvfp4 = batch * ceil_div(keys, size or 1), options.cache == "nvfp4"
+    leading = (pages, size, kv_heads) if size else (batch, kv_heads, keys)
+    axes = ("page", "token", "head") if size else ("batch", "head", "token")
+    values = random_array({"dtype": options.dtype}, 1, 2, *leading, head).astype(to_numpy(options.stored))
+    planes = list(values)
+    if is_nvfp4:
+        codes = values.view(np.uint8)
+        planes = [
+            *codes[..., ::2] | codes[..., 1::2] << 4,
+            *np.ones((2, *leading, head // SCALE_GROUP), to_numpy("e4m3")),
+        ]
+    given: dict[str, Any] = {"pages": pages, "block_table": np.arange(pages, dtype=np.uint32)[::-1].copy()}
+    for name, plane in zip(options.planes, planes, strict=True):
+        given |= {name: plane, **{f"{name}_{axis}_stride": n for axis, n in zip(axes, plane.strides, strict=False)}}
+
+    def contents() -> Values:
+        if not size:
+            return wide(values)
+        return wide(values[:, ::-1]).reshape(2, batch, -1, kv_heads, head)[:, :, :keys].swapaxes(2, 3)
+
+    return given, contents
+
+
+def _queries(options: Options, batch: int, tokens: int, keys: int) -> dict[str, Any]:
+    """The queries, the results and the sequences' sizes, with values for the options that leave the result as it is."""
+    heads, head = options.heads, options.head
+    width = heads + 2 * options.kv_heads * (options.rope != "none")
+    q, steps = (
+        random_array({"dtype": options.dtype}, 0, batch, tokens, width, head),
+        np.arange(batch + 1, dtype=np.uint32),
+    )
+    given = {"q": q, "q_batch_stride": tokens * width * head, "q_token_stride": width * head, "q_head_stride": head}
+    given |= {"out": np.zeros((batch, tokens, heads, head), q.dtype), "lse": np.zeros(q.shape[:-1], np.float32)}
+    given |= {"lengths": np.full(batch, keys - (options.rope != "none"), np.uint32), "query_starts": steps * tokens}
+    given |= {"counts": np.full(batch, tokens, np.uint32), "sinks": np.full(heads, -np.inf, np.float32)}
+    given |= {"q_weight": np.ones(head, q.dtype), "k_weight": np.ones(head, q.dtype), "eps": EPS}
+    return given | {"frequencies": np.ones(head // 2, np.float32), "window": keys + tokens, "softcap": 2.0**20}
+
+
+def _attention(kernel: Kernel, chip: Chip, params: Params, batch: int, tokens: int, keys: int) -> Job:
+    options = _options(params)
+    (cache, contents), given = _cache(options, batch, keys), _queries(options, batch, tokens, keys)
+    capacity, all_tokens = keys + -keys % (options.page_size or 1), tokens * batch ** (options.queries == "packed")
+    launch = launches.as_given(kernel, options, all_tokens, batch, capacity, chip)
+    given |= cache | {"q_map": given["q"], "k_map": cache["k_cache"], "v_map": cache["v_cache"]}
+    names = {argument.name for argument in kernel._variant(chip.target, kernel._bind(params)).arguments} | {"q"}
+    given = {name: value for name, value in given.items() if name in names}
+    seen = keys - tokens if options.causal else keys
 
     def reference() -> dict[str, Values]:
-        own_k, own_v = (np.repeat(wide(x), heads // kv_heads, axis=0) for x in (k, v))
-        weights = np.tril(np.exp(wide(q).swapaxes(0, 1) @ own_k.swapaxes(1, 2) / head**0.5), keys - tokens)
-        return {"out": (weights / weights.sum(axis=2, keepdims=True) @ own_v).swapaxes(0, 1)}
+        k, v = np.repeat(contents(), options.group, axis=2)
+        weights = np.tril(np.exp(wide(given["q"]).swapaxes(1, 2) @ k.swapaxes(2, 3) / options.head**0.5), seen)
+        return {"out": (weights / weights.sum(axis=3, keepdims=True) @ v).swapaxes(1, 2)}
 
-    def peer(torch: Any, q: Any, k_cache: Any, v_cache: Any, **_: Any) -> Peer:
-        attend, causal = torch.nn.functional.scaled_dot_product_attention, params.get("causal", False) and tokens > 1
+    def peer(torch: Any, q: Any, **rest: Any) -> Peer:
+        k, v = (rest.get(f"{name}_cache", rest.get(f"{name}_map")) for name in "kv")
+        attend, causal = torch.nn.functional.scaled_dot_product_attention, options.causal and tokens > 1
         return "scaled_dot_product_attention", lambda: attend(
-            q.transpose(0, 1)[None], k_cache[None], v_cache[None], is_causal=causal, enable_gqa=True
+            q.transpose(1, 2), k, v, is_causal=causal, enable_gqa=True
         )
 
-    given = {"out": np.zeros_like(q), "q": q, "k_cache": k, "v_cache": v, "lengths": np.array([keys], np.uint32)}
-    return given, reference, peer if tokens in (1, keys) else None
+    has_peer = tokens in (1, keys) and not (options.page_size or options.is_quantized or options.rope != "none")
+    pairs = sum(range(max(0, keys - tokens) + 1, keys + 1)) if options.causal else tokens * keys
+    operations = 4 * batch * pairs * options.heads * options.head
+    return job_of(launch, given, reference, peer if has_peer else None, operations=operations)
 
 
-def _prefill(_: Chip, params: Params, tokens: int, keys: int) -> Job:
-    heads, head, causal = params["heads"], params["head"], params["causal"]
-    launch = launches.fmha_prefill(tokens, heads, params["kv_heads"], head, keys, 1, params["dtype"], causal)
-    given, reference, peer = _attention(params, tokens, keys)
-    pairs = sum(range(max(0, keys - tokens) + 1, keys + 1)) if causal else tokens * keys
-    return job_of(launch, given, reference, peer, operations=4 * pairs * heads * head)
+def _prefill(kernel: Kernel, chip: Chip, params: Params, tokens: int, keys: int) -> Job:
+    return _attention(kernel, chip, params, 1, tokens, keys)
 
 
-def _decode(chip: Chip, params: Params, keys: int) -> Job:
-    heads, head = params["heads"], params["head"]
-    launch = launches.fmha_decode(heads, params["kv_heads"], head, keys, chip.sms, 1, params["dtype"])
-    given, reference, peer = _attention(params, 1, keys)
-    return job_of(launch, given, reference, peer, operations=4 * keys * heads * head)
+def _paged_append(_: Chip, params: Params, tokens: int) -> Job:
+    options = _options(params)
+    (given, _contents), head = _cache(options, 1, tokens), options.head
+    new, slots = random_array(params, 0, 2, tokens, options.kv_heads, head), np.arange(tokens)[::-1]
+    given |= {"k": new[0], "v": new[1], "slots": slots.astype(as_dtype(options.slot_type))}
+    given |= {f"{name}_{axis}_stride": n for name in "kv" for axis, n in [("token", new[0, 0].size), ("head", head)]}
+
+    def reference() -> dict[str, Values]:
+        caches = {name: given[name].copy() for name in ("k_cache", "v_cache")}
+        for cache, rows in zip(caches.values(), new, strict=True):
+            cache.reshape(-1, *rows.shape[1:])[slots] = rows
+        return caches
+
+    return job_of(launches.paged_append(options, tokens), given, reference, tolerance=0)
 
 
 WORKLOADS = {
-    "fmha_decode": Workload(_decode, (140,), (8192,)),
-    "fmha_prefill": Workload(_prefill, (9, 70), (4096, 4096)),
+    "attention_decode": Workload(
+        lambda chip, params, batch, keys: _attention(kernels.attention_decode, chip, params, batch, 1, keys),
+        (1, 140),
+        (32, 4096),
+    ),
+    "attention_prefill": Workload(partial(_prefill, kernels.attention_prefill), (9, 70), (4096, 4096)),
+    "attention_prefill_wgmma": Workload(partial(_prefill, kernels.attention_prefill_wgmma), (9, 270), (4096, 4096)),
+    "fmha_decode": Workload(
+        lambda chip, params, keys: _attention(kernels.fmha_decode, chip, params, 1, 1, keys), (140,), (8192,)
+    ),
+    "fmha_prefill": Workload(partial(_prefill, kernels.fmha_prefill), (9, 70), (4096, 4096)),
+    "paged_append": Workload(_paged_append, (20,), (4096,)),
     "rope_cache": Workload(_rope_cache, (3, 20), (4096, 4096)),
 }

@@ -10,6 +10,7 @@ from ptxgen.builder.kernel import kernel
 from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
 from ptxgen.isa.types import TYPES, f32, u32, u64
+from ptxgen.kernels import dependent
 from ptxgen.kernels.llm.collectives import across_lanes
 from ptxgen.kernels.llm.limits import Half, group_of
 from ptxgen.kernels.llm.norm import inverse_rms
@@ -27,7 +28,7 @@ _TURN = 1 / math.tau
 (_TURN_HIGH,) = struct.unpack("f", struct.pack("f", _TURN))
 
 
-def _angle(k: Builder, frequency: Reg[f32], position: Reg[f32]) -> Reg[f32]:
+def angle_of(k: Builder, frequency: Reg[f32], position: Reg[f32]) -> Reg[f32]:
     """The exact product, less its whole turns. A pair of f32 holds the turns, so none of their fraction is lost."""
     high = frequency * _TURN_HIGH
     low = k.fma(frequency, _TURN - _TURN_HIGH, k.fma(frequency, _TURN_HIGH, -high))
@@ -61,6 +62,7 @@ def rope_cache(
     group_of(heads, kv_heads)
     element, half, top, number, sequence = TYPES[dtype], head // 2, k.ctaid.x * TOKENS, k.ctaid.y, k.ctaid.z
     copy = TiledCopy.row_major(dtype, (TOKENS, half), TOKENS * half // RUN).get_slice(k)
+    dependent.wait_for_inputs(k)
     start, is_query = k.ld(positions + sequence), number < heads
 
     def halves(pointer: Ptr[Any], rows: Any, pitch: Any) -> list[GlobalTensor]:
@@ -93,7 +95,7 @@ def rope_cache(
     k.comment("Rotate")
     a, b = (part.to(f32) for part in parts)
     position = k.cvt(f32, start + top + a.coordinates()[0][0])
-    angles = line(frequencies).map(lambda frequency: _angle(k, frequency, position))
+    angles = line(frequencies).map(lambda frequency: angle_of(k, frequency, position))
     cosines, sines = angles.map(k.cos), angles.map(k.sin)
     parts = [a.map(k.fma, cosines, (b * sines).map(operator.neg)).to(dtype), b.map(k.fma, cosines, a * sines).to(dtype)]
     with k.if_(is_query):

@@ -1,107 +1,29 @@
-"""Filling a cache of keys and values, and attending to it."""
+"""Attention to a contiguous cache."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ptxgen.errors import InputError
-from ptxgen.formats.dtypes import as_dtype
-from ptxgen.kernels.llm import attention_launches as launches
-from ptxgen.kernels.llm.limits import require_number
+from ptxgen.kernels.attention import launches
 from ptxgen.ops import tracing
-from ptxgen.ops.call import Call, Given
+from ptxgen.ops.call import Call
 from ptxgen.ops.launching import chip_of
+from ptxgen.ops.llm.attending import Attending, Scoring, as_list, fake_results, traced_result
+from ptxgen.ops.llm.kv_cache import KvCache, Stored
 from ptxgen.ops.tracing import Tensor, is_traced, torch_op
 from ptxgen.runtime.device import Device
 
 
-def _caches(call: Call, k_cache: Any, v_cache: Any, head: int | None = None) -> tuple[Given, Given]:
-    keys, first = call.given("k_cache", k_cache), call.first
-    _, kv_heads, capacity, own_head = keys.with_axes("batch", "kv_heads", "capacity", "head")
-    keys.require((first.shape[0], kv_heads, capacity, own_head if head is None else head), first.dtype)
-    return keys, call.given("v_cache", v_cache).require(keys.shape, keys.dtype)
+class Extent(NamedTuple):
+    """Which keys and queries count, as `fmha_prefill`'s arguments of these names say."""
 
-
-def _scale(scale: Any) -> float | None:
-    return None if scale is None else require_number("scale", scale, 2.0**-100, 2.0**100)
-
-
-def rope_cache(
-    qkv: Any,
-    k_cache: Any,
-    v_cache: Any,
-    frequencies: Any,
-    positions: Any = 0,
-    *,
-    q_weight: Any = None,
-    k_weight: Any = None,
-    eps: float = 1e-6,
-    out: Any = None,
-    device: Device | str | None = None,
-) -> Any:
-    """Rotate the queries and keys of `qkv[batch, tokens, (heads + 2 * kv_heads) * head]`, and give the queries.
-
-    Keys and values go into the caches, each `[batch, kv_heads, capacity, head]`, in place and from each sequence's
-    position on. With weights, each head of queries and keys is RMS-normalised first.
-    """
-    if is_traced(qkv):
-        positions = tracing.counts(qkv, positions, qkv.shape[:1])
-        arguments = qkv, k_cache, v_cache, frequencies, positions, q_weight, k_weight, eps
-        return tracing.into(out, tracing.trace("rope_cache", device, *arguments))
-    return run_rope_cache(qkv, k_cache, v_cache, frequencies, positions, q_weight, k_weight, eps, out, device)
-
-
-def run_rope_cache(
-    qkv: Any,
-    k_cache: Any,
-    v_cache: Any,
-    frequencies: Any,
-    positions: Any,
-    q_weight: Any,
-    k_weight: Any,
-    eps: float,
-    out: Any = None,
-    device: Device | str | None = None,
-) -> Any:
-    qkv = (call := Call("qkv", qkv, device)).first
-    (batch, tokens, width), caches = qkv.with_axes("batch", "tokens", "width"), _caches(call, k_cache, v_cache)
-    (_, kv_heads, capacity, head), eps = caches[0].shape, require_number("eps", eps)
-    if not head or width % head or (heads := width // head - 2 * kv_heads) < 1:
-        raise InputError(f"For this cache a row of qkv has (heads + {2 * kv_heads}) * {head} values, not {width}.")
-    if (norm := q_weight is not None) != (k_weight is not None):
-        raise InputError("The norm takes both q_weight and k_weight; give the two, or neither.")
-    launch = launches.rope_cache(tokens, heads, kv_heads, head, capacity, batch, qkv.half, norm)
-    if tokens > capacity:
-        raise InputError(f"{tokens} tokens do not fit in a cache for {capacity}; make a larger one.")
-    named = {"q_weight": q_weight, "k_weight": k_weight}
-    weights = {name: call.given(name, x).require((head,), qkv.dtype) for name, x in named.items() if norm}
-    frequencies = call.given("frequencies", frequencies).require((head // 2,), as_dtype("f32"))
-    with call:
-        starts = call.counts("positions", positions, (batch,), capacity - tokens)
-        q, (keys, values) = call.output((batch, tokens, heads, head), qkv.dtype, out), map(call.changed, caches)
-        inputs = {"qkv": qkv, "frequencies": frequencies, "positions": starts, **weights}
-        call.run(launch, q=q, k_cache=keys, v_cache=values, eps=eps, **inputs)
-        return call.give(q)
-
-
-def _fake_rope_cache(qkv: Any, k_cache: Any, **_: Any) -> Any:
-    kv_heads, head = k_cache.shape[1], k_cache.shape[3]
-    return qkv.new_empty((*qkv.shape[:2], qkv.shape[2] // head - 2 * kv_heads, head))
-
-
-@torch_op("rope_cache", _fake_rope_cache, mutates=("k_cache", "v_cache"))
-def _rope_cache(
-    qkv: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    frequencies: Tensor,
-    positions: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-    eps: float,
-    on: str | None = None,
-) -> Tensor:
-    return run_rope_cache(qkv, k_cache, v_cache, frequencies, positions, q_weight, k_weight, eps, None, on)
+    lengths: Any = None
+    counts: Any = None
+    causal: bool = True
+    static: bool = False
+    added: int = 0
+    """The kernel adds this to each length, so that a model can pass the positions from before its step."""
 
 
 def fmha_prefill(
@@ -114,56 +36,162 @@ def fmha_prefill(
     causal: bool = True,
     scale: float | None = None,
     static: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    return_lse: bool = False,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    tune: bool = False,
     out: Any = None,
     device: Device | str | None = None,
 ) -> Any:
-    """Attention of `q[batch, tokens, heads, head]` to the first `lengths` keys of each sequence; by default to all.
+    """Return the attention of `q[batch, tokens, heads, head]` to the first `lengths` keys of each sequence, or to all.
 
-    A sequence has `counts` queries, by default `tokens`, and they are the last of its keys. With `static`, the kernel
-    is built for these sizes alone.
+    The caches are `[batch, kv_heads, capacity, head]`. A sequence has `counts` queries, by default `tokens`, and they
+    are the last of its keys. With `static`, the kernel may be built for these sizes alone. The other options are as
+    for `paged_attention`.
     """
-    if is_traced(q):
-        lengths, counts = tracing.counts(q, lengths, q.shape[:1]), tracing.counts(q, counts, q.shape[:1])
-        arguments = q, k_cache, v_cache, lengths, counts, causal, scale, static
-        return tracing.into(out, tracing.trace("fmha_prefill", device, *arguments))
-    return run_fmha_prefill(q, k_cache, v_cache, lengths, counts, causal, scale, static, out, device)
+    stored = Stored.of("k_cache", k_cache, k_scale), Stored.of("v_cache", v_cache, v_scale)
+    extent, scoring = Extent(lengths, counts, causal, static), Scoring(scale, window, softcap, sinks, return_lse)
+    return (_trace if is_traced(q) else attend)(q, 4, *stored, extent, scoring, tune, out, device)
+
+
+def fmha_decode(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    lengths: Any = None,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    return_lse: bool = False,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    tune: bool = False,
+    out: Any = None,
+    device: Device | str | None = None,
+) -> Any:
+    """Return the attention of `q[batch, heads, head]` to the first `lengths` keys of each sequence, or to all.
+
+    The caches are `[batch, kv_heads, capacity, head]`, and the options are as for `paged_attention`.
+    """
+    stored = Stored.of("k_cache", k_cache, k_scale), Stored.of("v_cache", v_cache, v_scale)
+    scoring = Scoring(scale, window, softcap, sinks, return_lse)
+    return (_trace if is_traced(q) else attend)(q, 3, *stored, Extent(lengths), scoring, tune, out, device)
+
+
+def attend(
+    q: Any,
+    rank: int,
+    keys: Stored,
+    values: Stored,
+    extent: Extent,
+    scoring: Scoring,
+    tune: bool = False,
+    out: Any = None,
+    device: Device | str | None = None,
+) -> Any:
+    """Run prefill if `q` is to have a `rank` of 4, and decode if of 3."""
+    q, is_prefill = (call := Call("q", q, device)).first, rank == 4
+    batch, *_, head = q.with_axes("batch", *["tokens"] * is_prefill, "heads", "head")
+    cache, tokens = KvCache(call, keys, values, head, paged=False), q.shape[1] if is_prefill else 1
+    if cache.outer != batch:
+        raise InputError(f"k_cache must be for a batch of {batch}, as q is; not for {cache.outer}.")
+    if extent.static and extent.lengths is not None:
+        raise InputError("A static kernel attends to the whole cache; leave out lengths, or static.")
+    capacity, chip = cache.rows, chip_of(call.device)
+    fields: dict[str, Any] = {"causal": bool(extent.causal), "queries": "all" if extent.counts is None else "counted"}
+    fields |= {"fixed_tokens": tokens, "fixed_keys": capacity} if extent.static else {}
+    with call:
+        lengths = call.counts("lengths", capacity if extent.lengths is None else extent.lengths, (batch,), capacity)
+        counts = None if extent.counts is None else call.counts("counts", extent.counts, (batch,), tokens)
+        attending = Attending(call, cache, q.shape, scoring, out, **fields)
+        attending.take_queries("batch", *["token"] * is_prefill, "head")
+        if is_prefill:
+            launch = launches.prefill(attending.options, tokens, batch, capacity, chip)
+        else:
+            launch = launches.decode(attending.options, batch, capacity, chip)
+        attending.run(launch, tune, lengths=lengths, counts=counts, added=extent.added)
+        return attending.result()
 
 
 def run_fmha_prefill(
     q: Any,
-    k_cache: Any,
-    v_cache: Any,
+    k: Any,
+    v: Any,
     lengths: Any,
     counts: Any,
     causal: bool,
     scale: float | None,
     static: bool,
-    out: Any = None,
-    device: Device | str | None = None,
     added: int = 0,
+    window: int | None = None,
 ) -> Any:
-    """The kernel adds `added` to each length, so that a model can pass the positions from before its step."""
-    q = (call := Call("q", q, device)).first
-    batch, tokens, heads, head = q.with_axes("batch", "tokens", "heads", "head")
-    _, kv_heads, capacity, _ = (caches := _caches(call, k_cache, v_cache, head))[0].shape
-    if static and lengths is not None:
-        raise InputError("A static kernel attends to the whole cache; leave out lengths, or static.")
-    launch = launches.fmha_prefill(
-        tokens, heads, kv_heads, head, capacity, batch, q.half, causal, counts is not None, static
-    )
-    with call:
-        lengths = call.counts("lengths", capacity if lengths is None else lengths, (batch,), capacity)
-        counts = None if counts is None else call.counts("counts", counts, (batch,), tokens)
-        inputs = {"q": q, "k_cache": caches[0], "v_cache": caches[1], "lengths": lengths, "counts": counts}
-        call.run(launch, out=(out := call.output(q.shape, q.dtype, out)), added=added, scale=_scale(scale), **inputs)
-        return call.give(out)
+    return attend(q, 4, Stored(k), Stored(v), Extent(lengths, counts, causal, static, added), Scoring(scale, window))
 
 
-def _fake_attention(q: Any, **_: Any) -> Any:
+def run_fmha_decode(
+    q: Any, k: Any, v: Any, lengths: Any, scale: float | None, added: int = 0, window: int | None = None
+) -> Any:
+    return attend(q, 3, Stored(k), Stored(v), Extent(lengths, added=added), Scoring(scale, window))
+
+
+def _trace(
+    q: Any,
+    rank: int,
+    keys: Stored,
+    values: Stored,
+    extent: Extent,
+    scoring: Scoring,
+    tune: bool,
+    out: Any,
+    device: Device | str | None,
+) -> Any:
+    """Call `torch.ops.ptxgen.attention`, or the shorter operator of the operation's own name where that will do."""
+    lengths, counts = tracing.counts(q, extent.lengths, q.shape[:1]), tracing.counts(q, extent.counts, q.shape[:1])
+    is_plain = scoring.is_plain and not tune and all(x is None for x in (*keys[1:], *values[1:]))
+    if is_plain or q.ndim != rank:
+        given, more = (q, keys.codes, values.codes, lengths), (counts, extent.causal, scoring.scale, extent.static)
+        name, rest = ("fmha_prefill", more) if rank == 4 else ("fmha_decode", (scoring.scale,))
+        return tracing.into(out, tracing.trace(name, device, *given, *rest))
+    arguments = q, *keys.traced(q), *values.traced(q), lengths, counts, extent.causal, extent.static, *scoring, tune
+    return traced_result(tracing.trace("attention", device, *arguments), out)
+
+
+@torch_op("attention", fake_results)
+def _attention(
+    q: Tensor,
+    k_cache: Tensor,
+    k_blocks: Tensor | None,
+    k_scale: Tensor | None,
+    v_cache: Tensor,
+    v_blocks: Tensor | None,
+    v_scale: Tensor | None,
+    lengths: Tensor | None,
+    counts: Tensor | None,
+    causal: bool,
+    static: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    return_lse: bool,
+    tune: bool,
+    on: str | None = None,
+) -> list[Tensor]:
+    stored = Stored(k_cache, k_blocks, k_scale), Stored(v_cache, v_blocks, v_scale)
+    extent, scoring = Extent(lengths, counts, causal, static), Scoring(scale, window, softcap, sinks, return_lse)
+    return as_list(attend(q, q.ndim, *stored, extent, scoring, tune, None, on))
+
+
+def _fake_result(q: Any, **_: Any) -> Any:
     return q.new_empty(q.shape)
 
 
-@torch_op("fmha_prefill", _fake_attention)
+@torch_op("fmha_prefill", _fake_result)
 def _fmha_prefill(
     q: Tensor,
     k_cache: Tensor,
@@ -175,50 +203,12 @@ def _fmha_prefill(
     static: bool,
     on: str | None = None,
 ) -> Tensor:
-    return run_fmha_prefill(q, k_cache, v_cache, lengths, counts, causal, scale, static, None, on)
+    extent = Extent(lengths, counts, causal, static)
+    return attend(q, 4, Stored(k_cache), Stored(v_cache), extent, Scoring(scale), device=on)
 
 
-def fmha_decode(
-    q: Any,
-    k_cache: Any,
-    v_cache: Any,
-    lengths: Any = None,
-    *,
-    scale: float | None = None,
-    out: Any = None,
-    device: Device | str | None = None,
-) -> Any:
-    """Attention of `q[batch, heads, head]` to the first `lengths` keys of each sequence; by default to all."""
-    if is_traced(q):
-        lengths = tracing.counts(q, lengths, q.shape[:1])
-        return tracing.into(out, tracing.trace("fmha_decode", device, q, k_cache, v_cache, lengths, scale))
-    return run_fmha_decode(q, k_cache, v_cache, lengths, scale, out, device)
-
-
-def run_fmha_decode(
-    q: Any,
-    k_cache: Any,
-    v_cache: Any,
-    lengths: Any,
-    scale: float | None,
-    out: Any = None,
-    device: Device | str | None = None,
-    added: int = 0,
-) -> Any:
-    """`added` is as for `run_fmha_prefill`."""
-    q = (call := Call("q", q, device)).first
-    batch, heads, head = q.with_axes("batch", "heads", "head")
-    _, kv_heads, capacity, _ = (caches := _caches(call, k_cache, v_cache, head))[0].shape
-    launch = launches.fmha_decode(heads, kv_heads, head, capacity, chip_of(call.device).sms, batch, q.half)
-    with call:
-        lengths = call.counts("lengths", capacity if lengths is None else lengths, (batch,), capacity)
-        inputs = {"q": q, "k_cache": caches[0], "v_cache": caches[1], "lengths": lengths}
-        call.run(launch, out=(out := call.output(q.shape, q.dtype, out)), added=added, scale=_scale(scale), **inputs)
-        return call.give(out)
-
-
-@torch_op("fmha_decode", _fake_attention)
+@torch_op("fmha_decode", _fake_result)
 def _fmha_decode(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor | None, scale: float | None, on: str | None = None
 ) -> Tensor:
-    return run_fmha_decode(q, k_cache, v_cache, lengths, scale, None, on)
+    return attend(q, 3, Stored(k_cache), Stored(v_cache), Extent(lengths), Scoring(scale), device=on)

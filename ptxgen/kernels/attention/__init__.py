@@ -1,0 +1,1 @@
+"""Attention over contiguous and paged caches. `docs/attention.md` describes the kernels and their arguments."""
