@@ -12,7 +12,7 @@ from ptxgen.builder.emitter import Emitter
 from ptxgen.builder.rebinding import Bindings
 from ptxgen.builder.values import Reg, as_guard, as_operand, compute, type_of
 from ptxgen.errors import BuildError, nearest
-from ptxgen.ir.nodes import Comment, Label
+from ptxgen.ir.nodes import Comment, Directive, Label
 from ptxgen.isa.types import Type, is_integer, pred, s32, sized, u32
 
 Bound = Reg[Any] | int
@@ -74,22 +74,25 @@ class Control(Base):
         self._place(f"{stem}_end")
 
     @contextmanager
-    def loop(self, *, label: str | None = None) -> Iterator[None]:
-        """Repeat the block until `k.break_` leaves it. A `label` lets an inner loop name this one."""
+    def loop(self, *, label: str | None = None, unroll: bool = True) -> Iterator[None]:
+        """Repeat the block until `k.break_` leaves it. A `label` lets an inner loop name this one.
+
+        With `unroll=False`, ptxas is told not to unroll it.
+        """
         top = self._emitter.unit.numbered("$loop")
-        with self._loop_body(top, label):
+        with self._loop_body(top, label, unroll):
             yield
         self._jump(top)
         self._place(f"{top}_end")
 
     @contextmanager
     def for_(
-        self, start: Bound, stop: Bound | None = None, step: Bound = 1, *, label: str | None = None
+        self, start: Bound, stop: Bound | None = None, step: Bound = 1, *, label: str | None = None, unroll: bool = True
     ) -> Iterator[Reg[Any]]:
         """Repeat the block for each value of `range(start, stop, step)`.
 
         The index has the type of the bounds that are registers; if none is, u32, or s32 for a negative bound.
-        A register as `step` must not be zero.
+        A register as `step` must not be zero. `label` and `unroll` are as for `loop`.
         """
         if stop is None:
             start, stop = 0, start
@@ -102,7 +105,7 @@ class Control(Base):
             self._jump(f"{top}_end", (down & (index <= stop)) | (~down & (index >= stop)))
         else:
             self._jump(f"{top}_end", index <= stop if down else index >= stop)
-        with self._loop_body(top, label):
+        with self._loop_body(top, label, unroll):
             yield index.get()
         # The distance left is tested before stepping, since a step past the end could wrap around.
         if isinstance(down, Reg):
@@ -127,8 +130,10 @@ class Control(Base):
             self._exits.pop()
 
     @contextmanager
-    def _loop_body(self, top: str, label: str | None) -> Iterator[None]:
+    def _loop_body(self, top: str, label: str | None, unroll: bool) -> Iterator[None]:
         self._place(top)
+        if not unroll:
+            self._emitter.append(Directive('.pragma "nounroll";'))
         statements, loop, bindings = self._emitter.statements, _Exit(label, top, is_loop=True), Bindings()
         start = len(statements)
         with self._breakable(loop):

@@ -156,9 +156,15 @@ class Body:
                 self._open.append((statement, len(self._lines)))
                 self._nested("loop()", statement.body)
                 _, at = self._open.pop()
-                if label := self._labels.get(statement):
-                    opening = f'loop(label="{label}")' if statement.header else f'block("{label}")'
-                    self._lines[at] = Line(self._depth, f"with k.{opening}:")
+                self._lines[at] = Line(self._depth, f"with k.{self._opening(statement)}:")
+
+    def _opening(self, region: Region) -> str:
+        """Return the call that opens a loop or a block, once its body has shown whether it needs a label."""
+        label = self._labels.get(region)
+        if not region.header:
+            return f'block("{label}")'
+        is_rolled = any(op.name == "nounroll" for op in region.header.operations)
+        return f"loop({', '.join([f'label={constant(label).text}'] * bool(label) + ['unroll=False'] * is_rolled)})"
 
     def _if(self, statement: If) -> None:
         assert statement.branch.guard
@@ -193,7 +199,7 @@ class Body:
         results, calls = [self.webs[name] for name in op.written], self._calls
         starts_here = len(results) == 1 and not op.guard and results[0].name not in op.read
         is_first = self._declare(self._points[op], results[0] if starts_here else None)
-        if op.name == "input":
+        if op.name in ("input", "nounroll"):
             return
         if op.name == "output":
             values = [

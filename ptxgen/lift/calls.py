@@ -51,17 +51,17 @@ _MOVING = ("ld", "st", "ldu")
 def _options(name: str, form: Form, qualifiers: tuple[str, ...]) -> tuple[dict[str, Any], frozenset[str]]:
     """Return the keywords that ask for a spelling's qualifiers, and those of them that the operands may imply."""
     found: dict[str, list[Any]] = {}
-    implied, left = set(), list(qualifiers)
+    needed, left = set(), list(qualifiers)
     for place in places(name, form):
         word = left.pop(0) if left and left[0] in place.group.words else ""
         if word in place.options:
             keyword, value = place.options[word]
             found.setdefault(keyword, []).append(value)
-            if place.by or (word == place.default and not place.turn):
-                implied.add(keyword)
-            else:
-                implied.discard(keyword)
-    return {key: values[0] if len(values) == 1 else tuple(values) for key, values in found.items()}, frozenset(implied)
+            if keyword == "types" or (not place.by and word != place.default):
+                needed.add(keyword)
+    return {key: values[0] if len(values) == 1 else tuple(values) for key, values in found.items()}, frozenset(
+        found.keys() - needed
+    )
 
 
 def _meaning(variant: Variant) -> tuple[object, ...]:

@@ -75,13 +75,16 @@ def constant(value: object) -> Expression:
 
 
 def listed(items: Iterable[Expression]) -> Expression:
-    """Return a tuple of the items, or the name of the tuple whose items they all are."""
+    """Return a tuple of the items, or a slice of the named tuple that holds them in this order."""
     items = list(items)
-    texts, whole = [item.text for item in items], items[0].text.removesuffix("[0]")
+    texts = [item.text for item in items]
     values = tuple(item.value for item in items)
     group = items[0].parts
-    if group and group[1] == "[]" and texts == [f"{whole}[{i}]" for i in range(len(group[0].value))]:
-        return Expression(whole, values)
+    if group and group[1] == "[]":
+        whole, start = group[0], group[2].value
+        if texts == [f"{whole.text}[{start + i}]" for i in range(len(items))]:
+            is_all = len(items) == len(whole.value)
+            return Expression(whole.text if is_all else f"{whole.text}[{start}:{start + len(items)}]", values)
     return Expression(f"({', '.join(texts)}{',' * (len(items) == 1)})", values)
 
 

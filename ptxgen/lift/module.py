@@ -290,7 +290,7 @@ def _wrapped(line: Line, extra_depth: int) -> str:
     indent = "    " * (line.depth + extra_depth)
     if len(indent + line.text) <= _WIDTH or not (call := re.fullmatch(r"([^(]*\()(.*)(\):?)", line.text)):
         return indent + line.text
-    pieces = re.sub(r'"[^"]*"|(?<!,) ', lambda found: found[0].replace(" ", "\0"), call[2])
+    pieces = re.sub(r'"[^"]*"|\([^()]{1,60}\)|(?<!,) ', lambda found: found[0].replace(" ", "\0"), call[2])
     inner = textwrap.wrap(
         pieces,
         _WIDTH,

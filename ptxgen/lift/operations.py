@@ -44,7 +44,10 @@ class Names:
 
 @define(eq=False)
 class Operation:
-    """An instruction. `name` is its name in the table, or "label", "input", "output" or, for one not in it, "raw"."""
+    """An instruction. `name` is its name in the table, or "raw" for one that the table lacks.
+
+    "pack" and "unpack" are the vector forms of `mov`. "label", "input", "output" and "nounroll" only mark places.
+    """
 
     name: str
     results: tuple[nodes.Operand, ...] = ()
@@ -131,6 +134,8 @@ class Flattener:
         for statement, scope in statements:
             if isinstance(statement, nodes.Label):
                 self.operations.append(Operation("label", target=str(id(statement))))
+            elif isinstance(statement, nodes.Directive) and re.match(r'\.pragma\s.*"nounroll"', statement.text):
+                self.operations.append(Operation("nounroll"))
             elif isinstance(statement, nodes.Instruction):
                 self._instruction(statement, scope)
         returned = tuple(word for result in function.results for word in self._parts(result))

@@ -141,11 +141,14 @@ def _typed_operands(op: Operation) -> Iterator[tuple[nodes.Operand, Type]]:
 def _choose_types(operations: Sequence[Operation], webs: Mapping[str, Web]) -> None:
     """Give each value the type that most instructions want of it or of its copies, so that few need a view."""
     copies, forced = _Sets(), dict[str, Type]()
+    writes = Counter(name for op in operations for name in op.written)
+    constants = {op.written[0] for op in operations if is_constant(op, webs) and writes[op.written[0]] == 1}
     for op in operations:
         if op.name in ("mov", "selp", "shfl"):
             result, *_ = op.written
             for source in op.sources[: 1 + (op.name == "selp")]:
-                if isinstance(source, str) and source in webs and webs[source].type.bits == webs[result].type.bits:
+                is_copied = isinstance(source, str) and source in webs and source not in constants
+                if is_copied and webs[str(source)].type.bits == webs[result].type.bits:
                     copies.join(source, result)
     votes: dict[Hashable, Counter[Type]] = defaultdict(Counter)
     for op in operations:

@@ -110,6 +110,13 @@ def test_a_loop_and_a_choice_read_as_such():
     assert "out: Ptr[b32]" in text
 
 
+def test_a_loop_stays_rolled():
+    text, program = lifted(module('again: .pragma "nounroll"; add.u32 x, x, 7; setp.lt.u32 p, x, 99; @p bra again;'))
+    assert "k.loop(unroll=False)" in text
+    assert '$loop0:\n    .pragma "nounroll";' in program.ptx
+    assert assemble(program).cubin
+
+
 def test_nesting_beyond_what_python_compiles_is_flattened():
     opening = "".join(f"setp.eq.u32 p, t, {n}; @p bra L{n}; add.u32 x, x, {n};\n" for n in range(30))
     assert "state" in same(module(opening + "".join(f"L{n}: mul.lo.u32 x, x, 3;\n" for n in reversed(range(30)))))
