@@ -13,14 +13,14 @@ from ptxgen.ir.tensor_map import MapDescription
 from ptxgen.isa.types import Type, b8, integer_range, is_integer, s32, s64, sized, u32
 
 ARGUMENT_ALIGNMENT = 128
-"""An argument is taken to be aligned for any access; a launch checks it against the widest."""
+"""The alignment that a pointer argument is assumed to have. A launch checks it against the widest access."""
 
 _OFFSETS = integer_range(s32)
 
 
 @define
 class Demands:
-    """What a kernel's accesses ask of the array behind one of its arguments."""
+    """The alignment and the size that a kernel's accesses need of the array behind one of its arguments."""
 
     base: Reg[Any]
     alignment: int = 1
@@ -28,12 +28,14 @@ class Demands:
 
 
 class Ptr(Generic[T]):
-    """An immutable address in a state space. `ptr + n` is `n` elements further on.
+    """An immutable pointer to elements of type `T` in a state space. `ptr + n` is `n` elements further on.
 
-    The register `_base` is known to be a multiple of `_multiple` and, if there is an `_extent`, to have that range of
-    offsets around it. `_demands` are those of the argument that it comes from.
+    `element` is that type, and `space` the state space, such as "global" or "shared". A constant offset that is
+    misaligned, or outside an array of known size, is refused while building.
     """
 
+    # The register `_base` is known to be a multiple of `_multiple`. `_extent`, if known, is the range of offsets from
+    # it that lie in its array. `_demands` are those of the kernel argument that the pointer comes from.
     __slots__ = ("_base", "_demands", "_extent", "_multiple", "_offset", "_region", "element", "space")
     __array_ufunc__ = None
 
@@ -54,7 +56,7 @@ class Ptr(Generic[T]):
         self._demands = demands
 
     def get(self) -> "Ptr[T]":
-        """The address as of now."""
+        """Return the pointer's current value, which later assignments to a `PtrVar` do not change."""
         return self
 
     def _now(self) -> "Ptr[T]":
@@ -63,14 +65,14 @@ class Ptr(Generic[T]):
         return self.get()
 
     def view(self, element: type[U], offset: Reg[Any] | int = 0) -> "Ptr[U]":
-        """The address that is `offset` bytes on, holding another type."""
+        """Return a pointer to `element` at the address `offset` bytes further on."""
         now = self._now() if type(offset) is int and not offset else self._moved(offset, 1)
         return Ptr(require_type(element), now.space, now._base, now._offset, now._multiple, now._extent, now._demands)
 
     def sized(self, count: int) -> "Ptr[T]":
-        """The same address, declared to hold `count` elements: a constant index outside them is refused.
+        """Return the same pointer, declared to hold `count` elements.
 
-        So is, at launch, an array that is too small for it.
+        A constant index outside them is then refused while building, and a smaller array is refused at launch.
         """
         if not isinstance(count, numbers.Integral) or count < 0:
             raise BuildError(f"A size is a constant of 0 or more, not {count!r}.")
@@ -84,7 +86,7 @@ class Ptr(Generic[T]):
 
     @property
     def address(self) -> Reg[Any]:
-        """The address as a number: a u32 in shared memory, and else a u64."""
+        """The address as a register: a u32 in shared or tensor memory, and a u64 elsewhere."""
         now = self._now()
         if now._offset not in (integer_range(s64) if now._base.type.bits == 64 else _OFFSETS):
             raise BuildError(f"An offset of {now._offset} bytes is beyond any {self.space} address.")
@@ -121,7 +123,8 @@ class Ptr(Generic[T]):
         return Ptr(self.element, self.space, base, self._offset, multiple, None, self._demands)
 
     def row(self, index: Reg[u32] | int, pitch: Reg[u32] | int) -> "Ptr[T]":
-        """The address that is `index` times `pitch` bytes on, in one instruction and with no overflow."""
+        """Return the pointer `index` times `pitch` bytes further on, in one instruction whose product cannot overflow.
+        """
         emitter, address = self._region.emitter, self._base.type
         sources = as_operand(emitter, pitch, u32), as_operand(emitter, index, u32), self._use(emitter)
         base = compute(emitter, address, "mad.wide.u32" if address.bits == 64 else "mad.lo.u32", *sources)
@@ -133,7 +136,7 @@ class Ptr(Generic[T]):
         return self._base._name
 
     def _operand(self, emitter: Emitter, alignment: int, size: int) -> Address:
-        """For an access of `size` bytes. An instruction's own offset has 32 bits."""
+        """Check an access of `size` bytes, and return its address operand, whose own offset has 32 bits."""
         name, offset = self._use(emitter), self._offset
         if offset % alignment and (known := min(alignment, self._multiple)) and offset % known:
             raise BuildError(
@@ -167,7 +170,7 @@ class Ptr(Generic[T]):
 
 
 class PtrVar(Ptr[T]):
-    """A pointer that can be assigned to, with `set`, `+=` or `-=`."""
+    """A pointer variable from `k.var(pointer)`, which is assigned to with `set`, `+=` or `-=`."""
 
     __slots__ = ()
     _base: Var[Any]
@@ -176,6 +179,7 @@ class PtrVar(Ptr[T]):
         return Ptr(self.element, self.space, self._base.get(), demands=self._demands)
 
     def set(self, pointer: Ptr[T]) -> None:
+        """Assign a pointer of the same element type and state space."""
         self._base.set(require_pointer(pointer, self.space, self.element).address)
 
     def __iadd__(self, index: Reg[Any] | int) -> Self:
@@ -188,7 +192,7 @@ class PtrVar(Ptr[T]):
 
 
 class TensorMap(Ptr[b8]):
-    """Annotates an argument that is a tensor map, passed by value. In the kernel it is a pointer to that."""
+    """The annotation of a kernel argument that is a tensor map, passed by value. In the kernel it points to the map."""
 
     __slots__ = ("_description",)
 
