@@ -53,6 +53,7 @@ nav:
       - formats.md
       - checkpoints.md
       - gemm.md
+      - experts.md
       - llm-kernels.md
       - models.md
       - kernels.md

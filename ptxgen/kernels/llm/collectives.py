@@ -39,7 +39,7 @@ def across_block(k: Builder, value: Reg[Any], combine: Combine, threads: int) ->
     return across_lanes(k, share, combine, lanes)
 
 
-def _running_in_warp(k: Builder, value: Reg[Any]) -> Reg[Any]:
+def running_in_warp(k: Builder, value: Reg[Any]) -> Reg[Any]:
     for distance in (1, 2, 4, 8, 16):
         value = value + k.selp(_shuffle(k, "up", value, distance), 0, k.laneid >= distance)
     return value
@@ -47,7 +47,7 @@ def _running_in_warp(k: Builder, value: Reg[Any]) -> Reg[Any]:
 
 def running_sum(k: Builder, value: Reg[Any]) -> tuple[Reg[Any], Reg[Any]]:
     """In a block of 32 warps: the sum of the integers up to and including this thread's, and the sum of all."""
-    within, shares, warp = _running_in_warp(k, value), k.shared(value.type, WARP_SIZE), k.tid.x // WARP_SIZE
+    within, shares, warp = running_in_warp(k, value), k.shared(value.type, WARP_SIZE), k.tid.x // WARP_SIZE
     k.st(shares + warp, within, when=k.laneid == WARP_SIZE - 1)
     k.bar_sync()
     share = k.ld(shares + k.laneid)

@@ -1,0 +1,1 @@
+"""A mixture of experts: the public operation, and the launches that it comes to."""
