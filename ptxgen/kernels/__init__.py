@@ -27,6 +27,8 @@ from ptxgen.kernels.llm.norm import rmsnorm
 from ptxgen.kernels.llm.rope import rope_cache
 from ptxgen.kernels.llm.sampling import argmax, argmax_split, sample
 from ptxgen.kernels.llm.swiglu import swiglu
+from ptxgen.kernels.moe.routing import moe_route
+from ptxgen.kernels.moe.rows import moe_combine, moe_gather
 
 __all__ = [
     "CATALOGUE",
@@ -52,6 +54,9 @@ __all__ = [
     "gemm_nvfp4",
     "gemm_w4a16",
     "gemv_nvfp4",
+    "moe_combine",
+    "moe_gather",
+    "moe_route",
     "paged_append",
     "per_token_cast",
     "quantize",

@@ -10,6 +10,7 @@ from ptxgen.ops.llm.pointwise import elementwise
 from ptxgen.ops.llm.rotary import rope_cache, rope_decode
 from ptxgen.ops.llm.rows import embedding, rmsnorm, swiglu
 from ptxgen.ops.llm.sampling import argmax, sample
+from ptxgen.ops.mixture.layer import moe
 from ptxgen.ops.product.grouped import grouped_matmul
 from ptxgen.ops.product.linear import ffn, matmul
 from ptxgen.ops.tensor import QuantizedTensor
@@ -26,6 +27,7 @@ __all__ = [
     "fmha_prefill",
     "grouped_matmul",
     "matmul",
+    "moe",
     "paged_append",
     "paged_attention",
     "per_block_cast",

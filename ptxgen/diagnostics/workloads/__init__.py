@@ -3,6 +3,6 @@
 The reference on the host holds for the kernel's default parameters.
 """
 
-from ptxgen.diagnostics.workloads import attention, casts, llm, products
+from ptxgen.diagnostics.workloads import attention, casts, llm, moe, products
 
-WORKLOADS = casts.WORKLOADS | products.WORKLOADS | llm.WORKLOADS | attention.WORKLOADS
+WORKLOADS = casts.WORKLOADS | products.WORKLOADS | llm.WORKLOADS | attention.WORKLOADS | moe.WORKLOADS
