@@ -52,11 +52,14 @@ def meets_a_short_adder(q):
 def product_and_bound(x, w):
     """Each MMA, of at least 16 products, rounds the sum once, perhaps toward zero; scales cost a few roundings more.
 
-    A short adder's truncations are allowed 8 of its last places in all, which is far less than their worst case.
+    A short adder truncates each product, and its worst case is too large to find bugs with. It is allowed 8 of its last
+    places where signs are mixed, and a quarter of one more for each product where they agree, as in a sum of squares.
     """
-    truncation = 8 * 2.0**-13 * (meets_a_short_adder(x) and meets_a_short_adder(w))
+    last_place = 2.0**-13 * (meets_a_short_adder(x) and meets_a_short_adder(w))
     x, w = exact_values(x), np.swapaxes(exact_values(w), -1, -2)
-    return x @ w, ((x.shape[-1] / 16 + 8) * 2.0**-23 + truncation) * (np.abs(x) @ np.abs(w))
+    product, magnitude, depth = x @ w, np.abs(x) @ np.abs(w), x.shape[-1]
+    truncation = last_place * (8 * magnitude + depth / 4 * np.abs(product))
+    return product, (depth / 16 + 8) * 2.0**-23 * magnitude + truncation
 
 
 def assert_is_product(y, x, w):
