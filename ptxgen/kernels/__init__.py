@@ -20,6 +20,7 @@ from ptxgen.kernels.gemm.kernel import (
     gemm_w4a16,
     gemv_nvfp4,
 )
+from ptxgen.kernels.gemv.kernel import gemv
 from ptxgen.kernels.llm.drawing import sample_rows
 from ptxgen.kernels.llm.elementwise import elementwise
 from ptxgen.kernels.llm.embedding import embedding
@@ -53,6 +54,7 @@ __all__ = [
     "gemm_mxfp8",
     "gemm_nvfp4",
     "gemm_w4a16",
+    "gemv",
     "gemv_nvfp4",
     "moe_combine",
     "moe_gather",
