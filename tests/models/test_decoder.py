@@ -32,7 +32,7 @@ def test_a_llama_follows_transformers_through_a_prompt_in_chunks(llama, monkeypa
     monkeypatch.setattr(forward, "SHORT", 4)
     assert len(list(llama.glob("*.safetensors"))) > 1
     assert_follows(
-        Decoder(llama, device=Simulator("sm_80", sanitize=True, sums="fast")), TOKENS, 10, *reference(llama, TOKENS)
+        Decoder(llama, device=Simulator("sm_80", sanitize="strict", sums="fast")), TOKENS, 10, *reference(llama, TOKENS)
     )
 
 
@@ -46,7 +46,7 @@ def test_a_llama_follows_transformers_through_a_prompt_in_chunks(llama, monkeypa
 )
 def test_in_nvfp4_it_follows_a_model_that_fake_quantises_the_same_tensors(qwen3, target, activations, narrow):
     model = Decoder(
-        qwen3, weights="nvfp4", activations=activations, device=Simulator(target, sanitize=True, sums="fast")
+        qwen3, weights="nvfp4", activations=activations, device=Simulator(target, sanitize="strict", sums="fast")
     )
     ours = assert_follows(model, TOKENS, 10, *(found := reference(qwen3, TOKENS, nvfp4=True, narrow_prompt=narrow)))
     other = reference(qwen3, TOKENS, nvfp4=True, narrow_prompt=10 - narrow)[0]

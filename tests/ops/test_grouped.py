@@ -65,7 +65,7 @@ def test_offsets_on_the_device_are_clamped_and_later_rows_are_left_alone(target,
 @pytest.mark.full
 def test_an_offset_past_the_rows_reaches_outside_no_array():
     plan = planned("sm_80", "bf16", "bf16", grouped=True, tile_m=16, tile_n=64)
-    check(Simulator("sm_80", sanitize=True), plan, 20, 8, 16, 3, grid=2, offsets=[4, 2**31 - 1, 9])
+    check(Simulator("sm_80", sanitize="strict"), plan, 20, 8, 16, 3, grid=2, offsets=[4, 2**31 - 1, 9])
 
 
 @pytest.mark.full

@@ -21,14 +21,14 @@ def check(device, a, b, x_shape, w_shape):
 @pytest.mark.parametrize(("kind", "target"), [(kind, TARGETS[i % 5]) for i, kind in enumerate(KINDS)])
 @pytest.mark.sweep(2)
 def test_every_preset_matches_a_float64_product(kind, target):
-    check(Simulator(target, sanitize=True), kind, kind, (9, 160), (70, 160))
+    check(Simulator(target, sanitize="strict"), kind, kind, (9, 160), (70, 160))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_preset_matches_on_every_target_by_itself_and_by_floats(kind, target):
-    device = Simulator(target, sanitize=True)
+    device = Simulator(target, sanitize="strict")
     check(device, kind, kind, (130, 352), (131, 352))
     check(device, "f16" if kind == "f16" else "bf16", kind, (3, 1088), (200, 1088))
     check(device, kind, "bf16" if kind == "bf16" else "f16", (20, 96), (40, 96))
@@ -56,7 +56,7 @@ def test_unlike_operands_and_odd_depths_lose_nothing(device, a, b, depth):
 
 def test_with_many_rows_the_weights_are_widened_once(monkeypatch, runners):
     monkeypatch.setattr(operands, "MANY_ROWS", 41)
-    check(Simulator("sm_80", sanitize=True), "bf16", "nvfp4", (41, 80), (23, 80))
+    check(Simulator("sm_80", sanitize="strict"), "bf16", "nvfp4", (41, 80), (23, 80))
     assert "gemm_bf16" in [runner.function.name for runner in runners]
 
 
@@ -125,7 +125,7 @@ def test_the_epilogue_scales_adds_activates_and_adds(device, activation, m, n, e
     ],
 )
 def test_a_quantised_result_is_the_f32_one_quantised(monkeypatch, scheme, global_scale, m, launches):
-    device, names = Simulator(sanitize=True), []
+    device, names = Simulator(sanitize="strict"), []
     x, w = operand("mxfp8", m, 64, device=device), operand("mxfp8", 96, 64, device=device)
     expected = ops.quantize(ops.matmul(x, w, activation="silu"), scheme, global_scale=global_scale)
     execute = device._backend._execute

@@ -14,7 +14,7 @@ from ptxgen.toolchain.ptxas import assemble
 
 DTYPES = [ml_dtypes.bfloat16, np.float16, np.float32]
 SIMULATORS = [
-    Simulator(target, sanitize=True) for target in ("sm_75", "sm_80", "sm_86", "sm_90a", "sm_100a", "sm_120a")
+    Simulator(target, sanitize="strict") for target in ("sm_75", "sm_80", "sm_86", "sm_90a", "sm_100a", "sm_120a")
 ]
 GRANULARITIES = [
     "tensor",

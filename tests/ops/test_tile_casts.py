@@ -15,7 +15,7 @@ from ptxgen.errors import InputError
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120a", "cuda"])
 @pytest.mark.sweep(3)
 def test_all_48_results_equal_tilekernels(target, request):
-    device = request.getfixturevalue("ptx_gpu") if target == "cuda" else Simulator(target, sanitize=True)
+    device = request.getfixturevalue("ptx_gpu") if target == "cuda" else Simulator(target, sanitize="strict")
     known = np.load(outside("per_token_cast.npz"))
     cases = [key.removesuffix("/data") for key in known if key.endswith("/data") and not key.startswith("in/")]
     assert len(cases) == 48

@@ -18,7 +18,7 @@ def full(*values):
 
 @cache
 def simulator(target):
-    return Simulator(target, sanitize=True)
+    return Simulator(target, sanitize="strict")
 
 
 def random(seed, *shape, dtype=BF16, spread=1.0):

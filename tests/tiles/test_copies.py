@@ -57,7 +57,10 @@ def test_fragments_pass_through_a_swizzled_tile_transposed_with_no_conflict(targ
         k.bar_sync()
         mma.load(tiled.c, tile.T).store(GlobalTensor.of(k, out, (64, 64)))
 
-    device, x = Simulator(target, sanitize=True, profile=True), np.random.default_rng(0).random((64, 64), np.float32)
+    device, x = (
+        Simulator(target, sanitize="strict", profile=True),
+        np.random.default_rng(0).random((64, 64), np.float32),
+    )
     assemble(program := transpose.build(target))
     out = launch(device, device.load(program), np.zeros((64, 64), ml_dtypes.bfloat16), x, grid=1)
     np.testing.assert_array_equal(out, x.T.astype(ml_dtypes.bfloat16))
@@ -88,7 +91,10 @@ def test_a_pipeline_brings_each_tile_of_a_strip_once(pipeline, columns, fill):
             total += share.load(tile)
         total.reduce("add", 1).store(GlobalTensor.of(k, out, (rows, 1)).local_tile((32, 1), (k.ctaid.x, 0)))
 
-    device, x = Simulator("sm_90a", sanitize=True), np.random.default_rng(0).integers(0, 99, (40, columns)).astype("f4")
+    device, x = (
+        Simulator("sm_90a", sanitize="strict"),
+        np.random.default_rng(0).integers(0, 99, (40, columns)).astype("f4"),
+    )
     out, array = device.empty(40, "f32"), device.array(x)
     assemble(program := row_sums.build("sm_90a"))
     device.load(program).launch(

@@ -68,7 +68,9 @@ def check(spelling):
         a, b = (x * np.repeat(each, tiled.group, axis=1)[:, :depth] for x, each in zip((a, b), scales, strict=True))
     expected = (a[:, None] ^ b).sum(axis=2) if ".xor" in spelling else a @ b.T
     targets = map(get_target, ["sm_90a", "sm_120a", "sm_80"])
-    device = Simulator(next(target for target in targets if lookup(spelling)[0].needs.met_by(target)), sanitize=True)
+    device = Simulator(
+        next(target for target in targets if lookup(spelling)[0].needs.met_by(target)), sanitize="strict"
+    )
     function = device.load(program := product.build(device.target))
     np.testing.assert_array_equal(
         launch(device, function, Empty(m * n, to_numpy(elements["c"])), *arguments, grid=1).reshape(m, n), expected
