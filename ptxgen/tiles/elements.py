@@ -1,6 +1,6 @@
 """The elements of tiles, and converting registers full of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ptxgen.builder.builder import Builder
@@ -56,15 +56,22 @@ def converted(k: Builder, registers: Sequence[Reg[Any]], count: int, source: Ele
     return results if to.bits == 32 else [word.view(u32) for word in results]
 
 
+def integer_bias(bits: int, half: Type) -> float:
+    """Return how much `biased_integers` adds to each integer."""
+    return 2.0 ** FORMATS[half].mantissa + (1 << (bits - 1))
+
+
 def _small_integers(k: Builder, word: Reg[u32], bits: int, half: Type) -> list[Reg[u32]]:
-    """Each is masked into the low bits of a float whose last bit counts 1, and that float's own value is taken off."""
+    pairs = biased_integers(k, word, bits, half)
+    return [k.fma(pair.view(vector(half, 2)), 1.0, -integer_bias(bits, half)).view(u32) for pair in pairs]
+
+
+def biased_integers(k: Builder, word: Reg[u32], bits: int, half: Type) -> Iterator[Reg[u32]]:
+    """Yield a word's signed integers as pairs of floats, by masking each into a float whose last bit counts 1."""
     unit, lowest = 2.0 ** FORMATS[half].mantissa, 1 << (bits - 1)
     mask, magic = each_half(2 * lowest - 1), each_half(bits_of(unit, half))
     counted = word ^ each_byte(sum(lowest << shift for shift in range(0, 8, bits)))
     shifted = [counted >> shift for shift in range(0, 8, bits)]
-    pairs = []
     for byte in range(4):
         for low, high in zip(shifted[::2], shifted[1::2], strict=True):
-            fields = k.lop3(k.prmt(low, high, 0x4400 + 0x1111 * byte), mask, magic, 0xEA)
-            pairs.append(k.fma(fields.view(vector(half, 2)), 1.0, -unit - lowest).view(u32))
-    return pairs
+            yield k.lop3(k.prmt(low, high, 0x4400 + 0x1111 * byte), mask, magic, 0xEA)

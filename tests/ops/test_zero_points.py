@@ -52,7 +52,7 @@ def test_it_gives_the_scales_zero_points_and_values_of_compressed_tensors(bits, 
 def test_each_value_is_restored_to_within_a_step(scheme, dtype, target):
     x = lopsided(24, 144).astype(DTYPES[dtype])
     x[3] = 0
-    q = ops.quantize(x, f"{scheme},zero_point=true", device=Simulator(target, sanitize=True))
+    q = ops.quantize(x, f"{scheme},zero_point=true", device=Simulator(target, sanitize="strict"))
     restored, steps = ops.dequantize(q), spread(q.scales.astype("f8"), q.scheme, x.shape)
     np.testing.assert_array_equal(restored, exact_values(q).astype("f4"))
     assert (np.abs(restored - x.astype("f4")) <= steps * (1.01 if "bf16" in scheme else 0.51)).all()
@@ -68,16 +68,33 @@ def test_each_value_is_restored_to_within_a_step(scheme, dtype, target):
         (9, "bf16", "q8f,granularity=row,zero_point=true", "sm_120a"),
         (5, "int8", "q8f,granularity=row,zero_point=true", "sm_90a"),
         (70, "bf16", "q8f,granularity=64,scale=f16,zero_point=true", "sm_89"),
+        (33, "f16", "q8f,granularity=8x64,zero_point=true", "sm_90a"),
+        (20, "bf16", "q4f,granularity=tensor,zero_point=true", "sm_90a"),
+        (20, "bf16", "q2f,granularity=16,zero_point=true", "sm_90a"),
         (3, "f16", "q2f,granularity=16,zero_point=true", "sm_80"),
     ],
 )
-@pytest.mark.sweep(7)
-def test_a_product_subtracts_them(rows, kind, scheme, target):
-    device = Simulator(target, sanitize=True)
-    x, w = operand(kind, rows, 256, device=device), ops.quantize(lopsided(24, 256), scheme, device=device)
+@pytest.mark.sweep(5)
+def test_a_product_subtracts_them_as_it_unpacks(runners, rows, kind, scheme, target):
+    device = Simulator(target, sanitize="strict")
+    x, w = operand(kind, rows, 320, device=device), ops.quantize(lopsided(24, 320), scheme, device=device)
     left = x.astype("f8") if kind in DTYPES else ops.dequantize(x).astype("f8")
+    runners.clear()
     error = ops.matmul(x, w, out_dtype="f32", device=device) - left @ exact_values(w).T
+    assert len(runners) == 1 or kind not in DTYPES
     assert (np.abs(error) <= 2.0**-18 * (np.abs(left) @ np.abs(exact_values(w)).T)).all()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_each_expert_of_a_gated_product_has_its_own(target):
+    device, x = Simulator(target, sanitize="strict"), operand("bf16", 40, 256)
+    gate, up = (ops.quantize(lopsided(2, rows, 256)[:, :24], AWQ, device=device) for rows in (24, 25))
+    found = ops.grouped_matmul(x, gate, np.int32([7, 40]), up=up, out_dtype="f32", device=device)
+    each = (x.astype("f8") @ exact_values(gate).mT) * (x.astype("f8") @ exact_values(up).mT)
+    np.testing.assert_allclose(
+        found, np.concatenate([each[0, :7], each[1, 7:]]), rtol=1e-3, atol=1e-5 * abs(each).max()
+    )
 
 
 @pytest.mark.full

@@ -62,6 +62,11 @@ class Kind:
     def two_level(self) -> bool:
         return bool(self.scheme and self.scheme.two_level)
 
+    @property
+    def has_zeros(self) -> bool:
+        """Whether a zero point lies after each outer scale."""
+        return bool(self.scheme and self.scheme.zero_point)
+
     def row_bytes(self, depth: int) -> int:
         """Rows are padded with zeros to this."""
         return -(-depth * self.bits // 128) * 16
@@ -91,6 +96,6 @@ def kind_of(text: str) -> Kind:
         )
     if scheme.layout == "tma" or scheme.packed_scales:
         raise InputError(f'A GEMM takes scales in the "plain" or the "interleaved" layout, unpacked; not {scheme}.')
-    if scheme.zero_point:
-        raise InputError(f"A GEMM takes no zero points, as {scheme} has; ops.matmul subtracts them first.")
+    if scheme.zero_point and half:
+        raise InputError(f"Widened codes have had their zero points subtracted, so name {text} without them.")
     return Kind(text, ELEMENTS[half] if half else scheme.values.element, scheme)

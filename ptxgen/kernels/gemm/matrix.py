@@ -6,6 +6,7 @@ from typing import Any
 
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.values import Reg
+from ptxgen.errors import InputError
 from ptxgen.isa.types import u8, u32
 from ptxgen.kernels.dependent import prefetch
 from ptxgen.kernels.gemm.plan import Plan
@@ -28,6 +29,8 @@ class Matrix:
         self._k, self._plan, self._given, self.name = k, plan, given, name
         (self.kind, self.tile_rows), self.axis = plan.operands[name], int(name != "a")
         """The axis of the product that its rows lie along."""
+        if self.kind.has_zeros and not (self.axis and plan.unpacks):
+            raise InputError(f"Only the weights beside 16-bit rows may have zero points, not {name} in this GEMM.")
         is_single = plan.operation.grouped and name == "a"
         self._rows = given["mn"[self.axis]] * (1 if is_single else given["batches"])
         self._scale_stride: int = getattr(plan.operation, f"{name}_scale_stride")
@@ -78,13 +81,19 @@ class Matrix:
         atoms = stage[list(self._plan.stage).index(f"{self.name}_scales")]
         return self._plan.scales_of(self.name).view(atoms, self.first_row(work))
 
-    def outer_scales(self, values: Fragment, work: Work, position: Index) -> Factor:
-        """Load the scales that apply at a position along K to the rows of `values`, or its columns if this is a B."""
+    def outer_scales(self, values: Fragment, work: Work, position: Index, *, zeros: bool = False) -> Factor:
+        """Load the scales that apply at a position along K to the rows of `values`, or its columns if this is a B.
+
+        With `zeros`, load their zero points instead.
+        """
         k, kind, first, height = self._k, self.kind, self.first_row(work), values.shape[self.axis]
         (block, group), scales = kind.outer or (None, None), self._given[f"{self.name}_scales"].view(kind.scale.ptx)
         groups = ceil_div(self._given["depth"], group) if group else 1
         if group:
-            scales = scales + k.min(position // group, groups - 1)
+            column = k.min(position // group, groups - 1)
+            scales = scales + (column * 2 if kind.has_zeros else column)
+        if kind.has_zeros:
+            scales, groups = scales + int(zeros), groups * 2
         if block is None:
             return k.ld(scales, nc=True)
         if block == 1:

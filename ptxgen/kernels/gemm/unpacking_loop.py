@@ -15,6 +15,7 @@ from ptxgen.kernels.gemm.options import Config, Operation
 from ptxgen.kernels.gemm.plan import Problem
 from ptxgen.kernels.gemm.schedule import Work
 from ptxgen.kernels.gemm.warpgroup_loop import MOST_TOTALS, WGMMA, Operands, WarpgroupLoop, accumulator_of
+from ptxgen.kernels.gemm.zero_points import Unpacker
 from ptxgen.layout.nested import ceil_div
 from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.partition import Partition
@@ -103,14 +104,22 @@ class UnpackingLoop(WarpgroupLoop):
         return accumulator_of(self._tiled(1)).T
 
     def operands_of(
-        self, mma: ThreadWgmma, stage: Sequence[SharedTile], matrices: Sequence[Matrix], work: Work, number: int
+        self,
+        mma: ThreadWgmma,
+        stage: Sequence[SharedTile],
+        matrices: Sequence[Matrix],
+        work: Work,
+        number: int,
+        unpacker: Unpacker,
     ) -> list[Operands]:
         depth, half, found = self.slice_k, self.a.element, list[Operands]()
         place = 0, number % (self.config.tile_k // depth)
         rows = matrices[0].values_in(stage).local_tile((self.config.tile_m, depth), place)
         for matrix in matrices[1:]:
             codes = matrix.values_in(stage).local_tile(mma.tiled.a.shape, place)
-            weights = (_nibbles(mma, codes) if self.b.bits == 4 else mma.load(mma.tiled.a, codes)).to(half)
+            weights = unpacker.widened(
+                matrix, _nibbles(mma, codes) if self.b.bits == 4 else mma.load(mma.tiled.a, codes)
+            )
             if group := self.b.inner_group:
                 held = weights.partition.coarsened((self.config.tile_n, depth // group))
                 scales = matrix.scales_in(stage, work)[: held.shape[0]]

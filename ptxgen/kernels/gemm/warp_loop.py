@@ -19,6 +19,7 @@ from ptxgen.kernels.gemm.options import Config, Operation
 from ptxgen.kernels.gemm.plan import FEW_ROWS, FP8, Plan, Problem, native_atom
 from ptxgen.kernels.gemm.runs import Totals
 from ptxgen.kernels.gemm.schedule import Work, schedule_for
+from ptxgen.kernels.gemm.zero_points import Unpacker
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.scales import ATOM_COLUMNS, band_order
 from ptxgen.tiles.atoms import MmaAtom
@@ -229,7 +230,7 @@ def _multiply(k: Builder, plan: WarpLoop, pipeline: Pipeline, matrices: Sequence
         for accumulator, w in zip(parts, matrices[1:], strict=True):
             operands, order, options = dict(codes), (w, x) if plan.swapped else (x, w), dict[str, Any]()
             if plan.unpacks:
-                operands[w] = codes[w].to(x.kind.element)
+                operands[w] = unpacker.widened(w, codes[w])
                 operands[w] = operands[w] * factors[w].to(x.kind.element) if factors else operands[w]
             elif tiled.atom.groups:
                 options["scales"] = tuple(factors[each] for each in order) if factors else ones
@@ -239,11 +240,12 @@ def _multiply(k: Builder, plan: WarpLoop, pipeline: Pipeline, matrices: Sequence
         if per_run and (number + 1) % per_run == 0:
             totals.add(dict(enumerate(upright)))
             totals.advance()
+            unpacker.advance()
 
     parts = [mma.zeros() for _ in matrices[1:]]
     upright = [part.T if plan.swapped else part for part in parts]
     results = [part.map(lambda _: k.mov(f32, 0.0)).var("total") for part in upright] if plan.run else upright
-    totals = Totals(k, plan, matrices, work, results)
+    totals, unpacker = Totals(k, plan, matrices, work, results), Unpacker(k, plan, matrices[1:], work, results[0])
     if tiled.atom.groups and not plan.a.inner_group:
         ones = mma.full(tiled.scale_a, "ue8m0", 1.0), mma.full(tiled.scale_b, "ue8m0", 1.0)
     values, scales = _buffers(load_values(0), 2), _buffers(load_scales(0), 1 + (per_word == 1))

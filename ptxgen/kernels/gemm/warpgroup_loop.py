@@ -20,6 +20,7 @@ from ptxgen.kernels.gemm.options import Columns, Config, Operation
 from ptxgen.kernels.gemm.plan import FEW_ROWS, FP8, Plan, Problem, native_atom
 from ptxgen.kernels.gemm.runs import Totals
 from ptxgen.kernels.gemm.schedule import Work, schedule_for
+from ptxgen.kernels.gemm.zero_points import Unpacker
 from ptxgen.layout.nested import ceil_div
 from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.partition import Partition
@@ -238,7 +239,13 @@ class WarpgroupLoop(Plan):
                 by_tma.finish()
 
     def operands_of(
-        self, mma: ThreadWgmma, stage: Sequence[SharedTile], matrices: Sequence[Matrix], work: Work, number: int
+        self,
+        mma: ThreadWgmma,
+        stage: Sequence[SharedTile],
+        matrices: Sequence[Matrix],
+        work: Work,
+        number: int,
+        unpacker: Unpacker,
     ) -> list[Operands]:
         """Return the two operands of each piece of each product, for the iteration's slice with that number."""
         a, *weights = (matrix.values_in(stage) for matrix in matrices)
@@ -255,6 +262,7 @@ class WarpgroupLoop(Plan):
         if self.run:
             results = [mma.full(self.result, ELEMENTS["f32"], 0).var("total") for _ in range(self.products)]
         totals = Totals(k, self, matrices, work, results, self.pieces)
+        unpacker = Unpacker(k, self, matrices[1:], work, results[0])
         with k.for_(work.iterations) as iteration:
             is_holding = not self.run  # Whether the stage before this one is still being read.
             for number in range(self.iteration_k // self.slice_k):
@@ -263,7 +271,7 @@ class WarpgroupLoop(Plan):
                     stage = cursor.tiles
                 starts_run, ends_run = (bool(per_run) and n % per_run == 0 for n in (number, number + 1))
                 ends_stage = (number + 1) % per_stage == 0
-                operands = self.operands_of(mma, stage, matrices, work, number)
+                operands = self.operands_of(mma, stage, matrices, work, number, unpacker)
                 for first in range(0, len(operands), len(accumulators)):
                     for piece, accumulator in enumerate(accumulators, first):
                         is_last = accumulator is accumulators[-1]
@@ -278,6 +286,7 @@ class WarpgroupLoop(Plan):
                         totals.add(dict(enumerate(map(self.upright, accumulators), first)))
                 if ends_run:
                     totals.advance()
+                    unpacker.advance()
                 if ends_stage:
                     cursor.advance()
         if not self.run:

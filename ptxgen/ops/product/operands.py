@@ -45,6 +45,7 @@ class Route(NamedTuple):
 
 
 def _plain(scheme: Scheme) -> str:
+    """The scheme with plain scales, and without zero points, which widening subtracts."""
     return scheme.but(layout="plain", packed_scales=False, zero_point=False).text
 
 
@@ -92,7 +93,7 @@ def routes(
     )
     most = MANY_ROWS_ON_WGMMA if unpacks_on_wgmma(target, first.kind, second.stored, out) else MANY_ROWS
     rows = as_dense(problem).m if grouped else problem.m
-    return first, second if rows >= most or has_zeros[1] else Route(second.stored)
+    return first, second if rows >= most else Route(w if has_zeros[1] else second.stored)
 
 
 def buffers_for(call: Call, operand: Given, route: Route) -> tuple[Any, ...]:
