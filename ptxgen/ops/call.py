@@ -226,6 +226,7 @@ class Call:
 
     def _copy(self, given: Given, buffer: Any) -> None:
         value = given.value
+        self.device._thread.note("copy")
         if isinstance(given.home, OnHost) and not given.home.is_torch:
             value[...] = buffer.numpy()
         elif not given.home.is_torch:

@@ -17,6 +17,7 @@ from ptxgen.kernels.cast.source import Source
 from ptxgen.ops import stacks, tracing
 from ptxgen.ops.buffers import has_padding
 from ptxgen.ops.call import Call, Given, named_buffers
+from ptxgen.ops.replays import replayed
 from ptxgen.ops.tensor import QuantizedTensor, require_quantized
 from ptxgen.ops.tracing import DType, Tensor, is_traced, torch_op
 from ptxgen.runtime.device import Device
@@ -30,6 +31,7 @@ class Options(NamedTuple):
     seed: Any = None
 
 
+@replayed
 def quantize(
     x: Any,
     scheme: Scheme | str,
@@ -151,6 +153,7 @@ def checked(scheme: Scheme, options: Options) -> Options:
     return Options(_number("global_scale", global_scale, least), _number("absmax", absmax, 0), key)
 
 
+@replayed
 def dequantize(
     q: QuantizedTensor, *, out_dtype: Any = None, out: Any = None, device: Device | str | None = None
 ) -> Any:

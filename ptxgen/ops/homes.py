@@ -2,7 +2,7 @@
 
 import math
 import sys
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,13 @@ from ptxgen.runtime.select import get_device, requested_name
 
 ALIGNMENT = 16
 """What the library's kernels ask of an array."""
+
+
+def _new_array(device: Device, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> Array:
+    array = Array(device, shape, dtype, nbytes, stream := device._local.thread.stream or 0)
+    if stream:
+        device._pool.keep_for_capture(array._memory, stream)
+    return array
 
 
 class OnDevice:
@@ -33,10 +40,8 @@ class OnDevice:
 
     def empty(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """A buffer that is first used on the current stream."""
-        stream = device._local.thread.stream or 0
-        array = Array(device, shape, dtype, math.prod(shape) * dtype.itemsize, stream)
-        if stream:
-            device._pool.keep_for_capture(array._memory, stream)
+        array = _new_array(*(described := (device, shape, dtype, math.prod(shape) * dtype.itemsize)))
+        device._local.thread.note("empty", array, partial(_new_array, *described))
         return array
 
     def stream(self, device: Device) -> int:
@@ -87,7 +92,9 @@ class InTorch(OnDevice):
         return x.clone() if x.data_ptr() % ALIGNMENT else x
 
     def empty(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        return sys.modules["torch"].empty(shape, dtype=_torch_dtype(dtype), device=_torch_device(device))
+        make = partial(sys.modules["torch"].empty, shape, dtype=_torch_dtype(dtype), device=_torch_device(device))
+        device._local.thread.note("empty", tensor := make(), make)
+        return tensor
 
     def stream(self, device: Device) -> int:
         if device._local.thread.stream is None and (place := device._backend.place) != HOST:
@@ -107,8 +114,8 @@ def _torch_dtype(dtype: np.dtype[Any]) -> Any:
     return getattr(sys.modules["torch"], "float4_e2m1fn_x2" if dtype.names else dtype.name)
 
 
-def _torch_device(device: Device) -> str:
-    return "cpu" if device._backend.place == HOST else device.name
+def _torch_device(device: Device) -> Any:
+    return sys.modules["torch"].device("cpu" if device._backend.place == HOST else device.name)
 
 
 def to_torch(values: np.ndarray[Any, Any]) -> Any:

@@ -13,14 +13,15 @@ from ptxgen.driver.declarations import PER_THREAD_STREAM, Constant
 from ptxgen.errors import TargetError
 from ptxgen.ir.program import ParamValue
 from ptxgen.isa.chips import Chip, nearest_chip
-from ptxgen.kernels.launch import Boxes, Launch
+from ptxgen.kernels.launch import Launch
 from ptxgen.ops.building import cached_build
 from ptxgen.ops.homes import ON_DEVICE, OnDevice
-from ptxgen.runtime import foreign, tensor_map
+from ptxgen.runtime import foreign
 from ptxgen.runtime.array import Array
 from ptxgen.runtime.cuda import Gpu
 from ptxgen.runtime.device import Device
 from ptxgen.runtime.function import Function
+from ptxgen.runtime.tensor_map import EncodedMap, encode
 
 _F32, _U32 = np.dtype(np.float32), np.dtype(np.uint32)
 _KEPT_MAPS = 1024
@@ -61,7 +62,7 @@ class _Local(threading.local):
     interceptor: "Callable[[Runner], Runner] | None" = None
 
 
-_LOCAL = _Local()
+LOCAL = _Local()
 
 
 class Workspace:
@@ -73,24 +74,28 @@ class Workspace:
 
     def __init__(self, device: Device, home: OnDevice = ON_DEVICE) -> None:
         self._device, self._home = device, home
-        self._partials: Any = None
-        self._counters: Any = None
+        self.arguments: dict[str, Any] = {}
+        self.room = -1, -1
+        """The lengths of `partials` and `counters`. They change after `arguments`, for other threads' sake."""
 
     def holding(self, partials: int, counters: int) -> dict[str, Any]:
-        """The workspace arguments, with room for at least that many f32 and that many counters."""
-        if self._partials is None or self._partials.shape[0] < partials:
-            self._partials = self._home.empty(self._device, (partials,), _F32)
-        if self._counters is None or self._counters.shape[0] < counters:
-            self._counters = self._home.empty(self._device, (counters,), _U32)
-            self._device.clear(self._counters)
-        return {"partials": self._partials, "counters": self._counters}
+        """Return the workspace arguments, with room for at least that many f32 and that many counters."""
+        arguments = dict(self.arguments)
+        if self.room[0] < partials:
+            arguments["partials"] = self._home.empty(self._device, (partials,), _F32)
+        if self.room[1] < counters:
+            arguments["counters"] = self._home.empty(self._device, (counters,), _U32)
+            self._device.clear(arguments["counters"])
+        self.arguments = arguments
+        self.room = max(self.room[0], partials), max(self.room[1], counters)
+        return arguments
 
     def __enter__(self) -> Self:
-        self._outer, _LOCAL.workspace = _LOCAL.workspace, self
+        self._outer, LOCAL.workspace = LOCAL.workspace, self
         return self
 
     def __exit__(self, *_: object) -> None:
-        _LOCAL.workspace = self._outer
+        LOCAL.workspace = self._outer
 
 
 def workspace_for(device: Device, launch: Launch, home: OnDevice) -> dict[str, Any]:
@@ -99,17 +104,25 @@ def workspace_for(device: Device, launch: Launch, home: OnDevice) -> dict[str, A
     A captured launch gets its own from the caller's allocator, because its graph may be replayed on any stream. The
     shared one is never torch's: `torch.compile` refuses a tensor that outlives the warm-up of its CUDA graph.
     """
-    sizes, stream, shared = (launch.partials, launch.counters), home.stream(device), device._pool.workspaces
-    if _LOCAL.workspace:
-        return _LOCAL.workspace.holding(*sizes)
-    is_shareable = isinstance(device, Gpu) and stream != PER_THREAD_STREAM and 4 * sum(sizes) <= _MOST_SHARED_BYTES
-    if not is_shareable or device._backend.is_capturing(stream):
-        return Workspace(device, home).holding(*sizes)
-    with _SHARING, device.stream(stream):
-        if stream not in shared and len(shared) >= _KEPT_WORKSPACES:
-            shared.clear()
-        workspace: Workspace = shared.setdefault(stream, Workspace(device))
-        return workspace.holding(*(1 << size.bit_length() for size in sizes))
+    partials, counters, thread = launch.partials, launch.counters, device._local.thread
+    if LOCAL.workspace:
+        return LOCAL.workspace.holding(partials, counters)
+    stream, shared = home.stream(device), device._pool.workspaces
+    is_shared = stream != PER_THREAD_STREAM and not (stream and device._backend.is_capturing(stream))
+    workspace: Workspace | None = shared.get(stream)
+    if is_shared and workspace and workspace.room[0] >= partials and workspace.room[1] >= counters:
+        return workspace.arguments
+    journal, thread.journal = thread.journal, None  # A replay asks for its workspace here too.
+    try:
+        if not (is_shared and isinstance(device, Gpu) and 4 * (partials + counters) <= _MOST_SHARED_BYTES):
+            return Workspace(device, home).holding(partials, counters)
+        with _SHARING, device.stream(stream):
+            if stream not in shared and len(shared) >= _KEPT_WORKSPACES:
+                shared.clear()
+            workspace = shared.setdefault(stream, Workspace(device))
+            return workspace.holding(1 << partials.bit_length(), 1 << counters.bit_length())
+    finally:
+        thread.journal = journal
 
 
 class Runner:
@@ -121,11 +134,12 @@ class Runner:
         assert self.function.manifest
         self.names = [argument.name for argument in self.function.manifest.arguments]
         self.grid = launch.grid[0] if len(launch.grid) == 1 else launch.grid
-        self._maps: dict[tuple[str, int], tensor_map.EncodedMap] = {}
+        self._maps: dict[tuple[str, int], EncodedMap] = {}
 
     def __call__(self, given: Mapping[str, Any], home: OnDevice = ON_DEVICE) -> None:
-        runner = _LOCAL.interceptor(self) if _LOCAL.interceptor else self
+        runner = LOCAL.interceptor(self) if LOCAL.interceptor else self
         if 0 not in runner.launch.grid:
+            self.device._local.thread.note("launch", runner, given)
             runner.function.launch(*runner.values(given, home), grid=runner.grid)
 
     def values(self, given: Mapping[str, Any], home: OnDevice = ON_DEVICE) -> list[Any]:
@@ -138,20 +152,21 @@ class Runner:
         if launch.partials or launch.counters:
             named |= workspace_for(self.device, launch, home)
         for name, boxes in launch.maps.items():
-            named[name] = self._map(name, boxes, named[boxes.source])
+            named[name] = self.tensor_map(name, named[boxes.source])
         return [named[name] for name in self.names]
 
-    def _map(self, name: str, boxes: Boxes, array: Any) -> tensor_map.EncodedMap:
+    def tensor_map(self, name: str, array: Any) -> EncodedMap:
         """Encode a tensor map, and on a GPU cache it by address. The cached map holds no reference to the array."""
         address = array._value if type(array) is Array else array.data_ptr() if foreign.is_torch(array) else 0
         if known := self._maps.get((name, address)):
             return known
+        boxes = self.launch.maps[name]
         device, read_as = self.device, (boxes.dtype, boxes.shape)
-        made = tensor_map.encode(device, array, boxes.box, boxes.swizzle, promotion=_L2_PROMOTION, read_as=read_as)
+        made = encode(device, array, boxes.box, boxes.swizzle, promotion=_L2_PROMOTION, read_as=read_as)
         if address and isinstance(device, Gpu):
             if len(self._maps) >= _KEPT_MAPS:
                 self._maps.clear()
-            self._maps[name, address] = made._detached()
+            made = self._maps[name, address] = made._detached()
         return made
 
 
@@ -161,11 +176,11 @@ runner_for = lru_cache(maxsize=4096)(Runner)
 @contextmanager
 def intercepting(choose: Callable[[Runner], Runner]) -> Iterator[None]:
     """Pass each of this thread's launches to `choose`, and run the one that it returns, such as another candidate."""
-    outer, _LOCAL.interceptor = _LOCAL.interceptor, choose
+    outer, LOCAL.interceptor = LOCAL.interceptor, choose
     try:
         yield
     finally:
-        _LOCAL.interceptor = outer
+        LOCAL.interceptor = outer
 
 
 def run(device: Device, launch: Launch, given: Mapping[str, Any], home: OnDevice = ON_DEVICE) -> None:

@@ -4,12 +4,14 @@ from typing import Any
 
 from ptxgen.errors import InputError, unknown
 from ptxgen.ops.cast import quantize
+from ptxgen.ops.replays import replayed
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.runtime.device import Device
 
 _FORMATS = "e4m3", "e2m1"
 
 
+@replayed
 def per_block_cast(
     x: Any,
     to: str = "e4m3",
@@ -43,11 +45,13 @@ def per_block_cast(
     return quantize(x, scheme, seed=seed, out=out, device=device)
 
 
+@replayed
 def per_token_cast(x: Any, to: str = "e4m3", *, group: int | None = 128, **options: Any) -> QuantizedTensor:
     """Give each `group` values of a row a scale, or with None the whole row. The options are `per_block_cast`'s."""
     return per_block_cast(x, to, block=(1, group), **options)
 
 
+@replayed
 def per_channel_cast(x: Any, to: str = "e4m3", *, group: int | None = 128, **options: Any) -> QuantizedTensor:
     """Give each `group` values of a column a scale, or with None the whole column."""
     return per_block_cast(x, to, block=(group, 1), **options)

@@ -17,6 +17,7 @@ from ptxgen.formats.dtypes import float_name
 from ptxgen.formats.schemes import Scheme, get_scheme
 from ptxgen.ops.buffers import buffers_of, value_shape
 from ptxgen.ops.homes import IN_TORCH, locate, to_torch
+from ptxgen.ops.replays import replayed
 from ptxgen.ops.tensor import QuantizedTensor, allow_in_torch_load
 from ptxgen.runtime.device import Device
 
@@ -84,7 +85,7 @@ def _define(name: str, function: Callable[..., Any], fake: Callable[..., Any], m
     schema = torch.library.infer_schema(function, mutates_args=mutates) if lists else None
     for key in lists:
         schema = schema and schema.replace(f"Tensor[] {key}=", f"Tensor[]? {key}=")
-    operator = torch.library.custom_op(f"ptxgen::{name}", function, mutates_args=mutates, schema=schema)
+    operator = torch.library.custom_op(f"ptxgen::{name}", replayed(function), mutates_args=mutates, schema=schema)
 
     @wraps(fake)
     def shapes(*arguments: Any, **named: Any) -> Any:

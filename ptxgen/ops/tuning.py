@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ptxgen.kernels.launch import Launch
+from ptxgen.ops import replays
 from ptxgen.ops.building import cached_build
 from ptxgen.ops.homes import OnDevice
 from ptxgen.ops.launching import Runner, Workspace, runner_for
@@ -45,6 +46,7 @@ class Choice:
         """Time the first few candidates on these arguments, unless that has been done or there is no GPU."""
         if not self._is_final and isinstance(gpu := self._device, Gpu):
             self.runner, self._is_final = runner_for(gpu, self._recall() or self._measure(gpu, given, home)), True
+            replays.forget()
 
     def _measure(self, gpu: Gpu, given: Mapping[str, Any], home: OnDevice) -> Launch:
         """A quantised result is not compared, since another order of summing may change its codes."""

@@ -16,6 +16,7 @@ from attrs import define, field
 from numpy.typing import DTypeLike, NDArray
 
 from ptxgen.driver.context import Handle
+from ptxgen.driver.declarations import LEGACY_STREAM
 from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype, dtype_title
 from ptxgen.isa.targets import Target
@@ -38,6 +39,12 @@ class _Thread:
 
     stream: int | None = None
     outer: list[tuple[int | None, Handle]] = field(factory=list)
+    journal: list[tuple[Any, ...]] | None = None
+    """While an operation is being recorded, each piece of work that it gives: its kind, and then its arguments."""
+
+    def note(self, *work: Any) -> None:
+        if self.journal is not None:
+            self.journal.append(work)
 
 
 class _Local(threading.local):
@@ -102,6 +109,7 @@ class Device:
 
     def copy(self, destination: object, source: object, stream: object = None) -> None:
         """Enqueue a copy between contiguous arrays of the same shape and dtype. One of them may be on the host."""
+        self._thread.note("copy")
         loan = Loan(self, stream, [destination, source])
         into, out_of = (
             loan.look(destination, "The destination", or_host=True),
@@ -128,6 +136,7 @@ class Device:
         self._fill(array, 0, 1, stream)
 
     def _fill(self, array: object, word: int, width: int, stream: object = None) -> None:
+        self._thread.note("fill", array, word, width)
         loan = Loan(self, stream, [array])
         view = loan.look(array, "The array")
         if not (view.contiguous and view.writable):
@@ -212,6 +221,8 @@ class Device:
             raise InputError("Waiting for the device would break the graph that is being captured; wait after it.")
 
     def _stream_number(self, stream: object) -> int:
+        if type(stream) is int and (not stream or LEGACY_STREAM < stream < 1 << 64):
+            return stream
         if stream is None:
             return self._thread.stream or 0
         if type(stream) is not Stream:
@@ -226,6 +237,7 @@ class Device:
         return number
 
     def _wait(self, stream: int | None) -> None:
+        self._thread.note("wait")
         self._pool.wait(stream)
         self._let_go()
 

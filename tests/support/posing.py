@@ -2,6 +2,8 @@
 
 import torch
 
+from ptxgen.ops import replays
+
 
 class Posing(torch.Tensor):
     is_cuda, is_cpu, __torch_function__ = True, False, torch._C._disabled_torch_function_impl
@@ -37,6 +39,7 @@ class PosingTorch:
             return Posing.of(array, tensor)
 
         self.allocations = []
+        replays.forget()  # They would be those of an earlier test's driver.
         monkeypatch.setattr(torch, "empty", posing_empty)
         monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: self.stream.handle, raising=False)
 

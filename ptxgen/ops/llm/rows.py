@@ -13,12 +13,14 @@ from ptxgen.kernels.llm.limits import require_number, require_size
 from ptxgen.kernels.llm.rows import can_write
 from ptxgen.ops import tracing
 from ptxgen.ops.call import Call
+from ptxgen.ops.replays import replayed
 from ptxgen.ops.results import Result, Wanted
 from ptxgen.ops.tracing import DType, Tensor, is_traced, torch_op
 from ptxgen.runtime.array import Array
 from ptxgen.runtime.device import Device
 
 
+@replayed
 def rmsnorm(
     x: Any,
     weight: Any,
@@ -89,6 +91,7 @@ def _rmsnorm(
     return tracing.tensors_of(result) if residual is None else [*tracing.tensors_of(result[0]), result[1]]
 
 
+@replayed
 def swiglu(
     gate: Any,
     up: Any = None,
@@ -146,6 +149,7 @@ def _swiglu(
     return tracing.tensors_of(run_swiglu(gate, up, Wanted(out_dtype, out_scheme, global_scale, absmax), on))
 
 
+@replayed
 def embedding(ids: Any, table: Any, *, out: Any = None, device: Device | str | None = None) -> Any:
     """`table[ids]`, on the table's device. An id that it lacks is refused on the host, and gives zeros on a device."""
     if is_traced(table) or is_traced(ids):

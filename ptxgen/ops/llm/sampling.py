@@ -14,6 +14,7 @@ from ptxgen.kernels.llm import launches
 from ptxgen.ops import tracing
 from ptxgen.ops.call import U32, Call, Shape
 from ptxgen.ops.launching import chip_of
+from ptxgen.ops.replays import replayed
 from ptxgen.ops.tracing import Tensor, is_traced, torch_op
 from ptxgen.runtime import foreign
 from ptxgen.runtime.device import Device
@@ -30,6 +31,7 @@ class Sampling(NamedTuple):
     top_p: Any = 1.0
 
 
+@replayed
 def argmax(logits: Any, *, out: Any = None, device: Device | str | None = None) -> Any:
     """Return the index of the largest logit along the last axis, as int32.
 
@@ -40,6 +42,7 @@ def argmax(logits: Any, *, out: Any = None, device: Device | str | None = None) 
     return choose(logits, None, None, out, device)
 
 
+@replayed
 def sample(
     logits: Any,
     *,

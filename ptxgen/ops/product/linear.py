@@ -10,12 +10,14 @@ from ptxgen.kernels.activations import Activation
 from ptxgen.ops import tracing
 from ptxgen.ops.call import no_array
 from ptxgen.ops.product.dispatch import Epilogue, product_shape, run_matmul
+from ptxgen.ops.replays import replayed
 from ptxgen.ops.results import Wanted
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.ops.tracing import DType, Tensor, is_traced, torch_op
 from ptxgen.runtime.device import Device
 
 
+@replayed
 def matmul(
     x: Any,
     w: Any,
@@ -41,6 +43,7 @@ def matmul(
     return _matmul(x, w, Epilogue(bias, activation, residual, alpha), wanted, tune, device)
 
 
+@replayed
 def ffn(
     x: Any,
     gate: Any,
