@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ptxgen.errors import InputError
 
 FAMILIES = "llama", "mistral", "qwen2", "qwen3"
-HEAD_SIZES = 64, 128
+HEAD_SIZES = range(16, 257, 16)
 
 _ONLY = {
     "attention_bias": False,
@@ -75,7 +75,7 @@ class Architecture:
         hidden, heads = _number(config, "hidden_size", int), _number(config, "num_attention_heads", int)
         kv_heads = _number(config, "num_key_value_heads", int, heads)
         if (head := _number(config, "head_dim", int, 128 if family == "qwen3" else hidden // heads)) not in HEAD_SIZES:
-            raise _refuse("head_dim", head, "heads of 64 and of 128")
+            raise _refuse("head_dim", head, "heads of a multiple of 16, up to 256")
         if heads % kv_heads:
             raise _refuse("num_key_value_heads", kv_heads, f"those that divide its {heads} heads")
         sizes = {name: _number(config, name, int) for name in ("hidden_size", "intermediate_size")}

@@ -1,4 +1,4 @@
-"""The operations that take tokens through a model."""
+"""The operations that take tokens through a model. One token makes five launches for each layer."""
 
 from typing import Any, NamedTuple
 
@@ -6,14 +6,15 @@ import numpy as np
 
 from ptxgen import ops
 from ptxgen.checkpoints.activations import Activations
-from ptxgen.errors import InputError
 from ptxgen.isa.table import exists_on
 from ptxgen.kernels.llm import drawing
 from ptxgen.models.architecture import Architecture
 from ptxgen.models.weights import Matrix, Norm, Weights
 from ptxgen.ops.homes import ON_DEVICE
 from ptxgen.ops.launching import Workspace, chip_of
-from ptxgen.ops.llm.attention import run_fmha_decode, run_fmha_prefill
+from ptxgen.ops.llm.attending import Scoring
+from ptxgen.ops.llm.attention import Extent, attend
+from ptxgen.ops.llm.kv_cache import Stored
 from ptxgen.ops.llm.sampling import Sampling, choose
 from ptxgen.ops.product.dispatch import Epilogue, run_matmul
 from ptxgen.ops.results import Wanted
@@ -65,8 +66,6 @@ class Forward:
     ) -> None:
         self._sizes, self._weights = architecture, weights
         self._target, self._as_calibrated = device.target, narrow_prefill
-        if architecture.windowed and (architecture.window or context) < context:
-            raise InputError(f"The model's sliding_window is {architecture.window}; use a context of no more.")
         self._narrows = narrow_prefill and exists_on(MmaAtom("m16n8k64.e2m1.4X.ue4m3").spelling, device.target)
         shape = 1, *cache_shape(architecture, context)
         self._caches = [(device.empty(shape, _BF16), device.empty(shape, _BF16)) for _ in weights.layers]
@@ -109,12 +108,16 @@ class Forward:
         (tokens, width), sizes, position, cache = rows.qkv.shape, self._sizes, self.position, self._caches[number]
         q_weight, k_weight = self._weights.layers[number].head_norms or (None, None)
         rotation: dict[str, Any] = {"q_weight": q_weight, "k_weight": k_weight, "eps": sizes.eps}
-        q, out = (each.view(_BF16, (1, tokens, sizes.heads, sizes.head)) for each in (rows.q, rows.attended))
-        ops.rope_cache(rows.qkv.view(_BF16, (1, tokens, width)), *cache, self._frequencies, position, out=q, **rotation)
+        window, heads = sizes.window_of(number), (tokens, sizes.heads, sizes.head)
         if tokens == 1:
-            run_fmha_decode(q.view(_BF16, q.shape[1:]), *cache, position, None, out.view(_BF16, q.shape[1:]), added=1)
-        else:
-            run_fmha_prefill(q, *cache, position, None, True, None, False, out, added=tokens)
+            out = rows.attended.view(_BF16, heads)
+            ops.rope_decode(rows.qkv, *cache, self._frequencies, position, window=window, out=out, **rotation)
+            return
+        q, out = (each.view(_BF16, (1, *heads)) for each in (rows.q, rows.attended))
+        ops.rope_cache(rows.qkv.view(_BF16, (1, tokens, width)), *cache, self._frequencies, position, out=q, **rotation)
+        attend(
+            q, 4, Stored(cache[0]), Stored(cache[1]), Extent(position, added=tokens), Scoring(window=window), out=out
+        )
 
     def _layer(self, rows: _Rows, number: int) -> None:
         layer, x = self._weights.layers[number], rows.x

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.llms import assert_follows, reference
+from support.llms import assert_follows, reference, save_model
 from transformers import CompressedTensorsConfig
 
 from ptxgen import Simulator, checkpoints
@@ -34,6 +34,13 @@ def test_a_llama_follows_transformers_through_a_prompt_in_chunks(llama, monkeypa
     assert_follows(
         Decoder(llama, device=Simulator("sm_80", sanitize="strict", sums="fast")), TOKENS, 10, *reference(llama, TOKENS)
     )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("head", [64, 80])
+def test_a_mistral_follows_transformers_past_its_sliding_window(tmp_path, head):
+    folder = save_model(tmp_path, "mistral", sliding_window=4, head_dim=head, num_hidden_layers=1)
+    assert_follows(Decoder(folder), TOKENS, 10, *reference(folder, TOKENS))
 
 
 @pytest.mark.parametrize(
@@ -84,8 +91,7 @@ def test_a_prompt_and_each_step_are_graphs_and_a_step_is_given_before_the_last_i
     monkeypatch.setattr(Runner, "__call__", None)
     assert list(model.generate([5, 6], 3)) == expected
     assert called == ["replay", "replay", "read", "replay", "read", "read"]
-    layer = ["rmsnorm", "gemm_bf16", "rope_cache", "fmha_decode", "gemm_bf16", "rmsnorm", "ffn", "gemm_bf16"]
-    step = ["embedding", *layer, "rmsnorm", "gemm_bf16", "argmax"]
+    step = ["embedding", "gemv", "attention_decode", "gemv", "gemv", "gemv", "gemv", "argmax"]
     assert [launch.name for launch in driver.launches[-len(step) :]] == step
 
 
@@ -164,7 +170,7 @@ def changed(qwen3, tmp_path, monkeypatch):
         ("rope_scaling", "linear"),
         ("rope_parameters", {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}),
         ("rope_parameters", {"rope_type": "default", "mrope_section": None}),
-        ("head_dim", 96),
+        ("head_dim", 100),
         ("num_key_value_heads", 3),
         ("intermediate_size", 200),
         ("vocab_size", "many"),

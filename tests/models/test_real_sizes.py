@@ -90,12 +90,12 @@ def test_at_those_shapes_nothing_spills_and_32_tokens_or_one_read_each_weight_on
         runners.clear()
         launched.clear()
         model.feed([0] * count)
-        products = [runner.launch for runner in runners if "depth" in runner.launch.arguments]
-        assert all(launch.arguments["m"] <= launch.params["tile_m"] for launch in products)
+        products = [runner.launch for runner in runners if "n" in runner.launch.arguments]
+        assert all(launch.arguments["m"] <= launch.params.get("tile_m", 16) for launch in products)
         assert not {"dequantize", "pad_rows", "relayout_scales"} & {program.manifest.entry for program in launched}
         assert sum(program.manifest.entry.startswith(("gem", "ffn")) for program in launched) == len(products) == 5
         assert_no_spills(launched)
-    assert len(launched) == 8 + 4
+    assert len(launched) == 5 + 3
     model.feed([0] * 2048)
     assert_no_spills(launched)
 
