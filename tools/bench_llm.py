@@ -21,7 +21,7 @@ from ptxgen.kernels.attention import decode_plan, prefill
 from ptxgen.kernels.attention.options import Options
 from ptxgen.kernels.llm.swiglu import SPAN
 from ptxgen.toolchain.ptxas import assemble
-from ptxgen.toolchain.sass import disassemble, main_loop, opcodes_by_kernel
+from ptxgen.toolchain.sass import disassemble, opcodes_by_kernel
 
 TARGETS = "sm_80", "sm_89", "sm_120a"
 WIDTH = 4096
@@ -74,32 +74,39 @@ class Cost(NamedTuple):
     built: Built
 
 
-def _branched_round(sass: str) -> int:
-    """The instructions that the main loop's forward branches skip."""
-    loop = list(main_loop(sass).instructions)
-    top = re.findall(r"\.L\w+", loop[-1][1])[0]
-    lines = re.findall(r"^(\.L\w+):|^\s+/\*\w+\*/([^;]*);", sass[sass.index(f"{top}:") :], re.MULTILINE)
-    places, texts = {}, list[str]()
-    for label, text in lines:
+def usual_path(sass: str) -> tuple[list[str], int]:
+    """The opcodes of the main loop when every forward branch within it is taken, and the length of the whole loop.
+
+    The main loop is the shortest that holds an MMA and an `ex2`, and neither stores a result nor ends the thread.
+    """
+    places, lines = dict[str, int](), list[tuple[str, str | None]]()
+    for label, opcode, rest in re.findall(r"^(\.L\w+):|^\s+/\*\w+\*/\s+(?:@\S+\s+)?(\w+)([^;]*);", sass, re.MULTILINE):
         if label:
-            places[label] = len(texts)
-        elif len(texts) < len(loop):
-            texts.append(text)
+            places[label] = len(lines)
         else:
-            break
-    skipped = set[int]()
-    for place, text in enumerate(texts):
-        if found := re.search(r"(?:@\S+ BRA|BRA\.U \S+,) `\((\.L\w+)", text):
-            skipped |= set(range(place + 1, places.get(found[1], 0)))
-    return len(skipped)
+            target = re.search(r"\.L\w+", rest) if opcode == "BRA" and ".DIV" not in rest else None
+            lines.append((opcode, target[0] if target else None))
+
+    def is_main(loop: range) -> bool:
+        opcodes = {lines[place][0] for place in loop}
+        return "MUFU" in opcodes and any(x.endswith("MMA") for x in opcodes) and not opcodes & {"STG", "EXIT"}
+
+    loops = (range(places[target], place + 1) for place, (_, target) in enumerate(lines) if target)
+    loop, path = min(filter(is_main, loops), key=len), []
+    place = loop.start
+    while place in loop:
+        opcode, target = lines[place]
+        path.append(opcode)
+        place = places[target] if target and place < places[target] < loop.stop else place + 1
+    return path, len(loop)
 
 
 def _cost(case: Case, built: Built, target: str) -> Cost:
     assembly = assemble(built.program, get_target(target))
     ((name, opcodes),) = opcodes_by_kernel(sass := disassemble(assembly.cubin)).items()
     if case.head:
-        loop, unit = main_loop(sass), built.warps / built.work
-        counts = len(loop.instructions) - _branched_round(sass), len(loop.instructions), loop.mmas
+        (path, whole), unit = usual_path(sass), built.warps / built.work
+        counts = len(path), whole, sum(opcode.endswith("MMA") for opcode in path)
     else:
         whole, unit = len(opcodes) - opcodes[::-1].index("EXIT"), built.warps * WARP_SIZE / built.work
         counts = whole, whole, 0

@@ -1,5 +1,7 @@
 """Operations on arrays. Each builds the kernel for its device and runs that PTX."""
 
+import contextlib
+import importlib
 import sys
 
 from ptxgen.ops import tracing
@@ -35,6 +37,7 @@ __all__ = [
     "per_token_cast",
     "quantize",
     "register_with_torch",
+    "register_with_transformers",
     "rmsnorm",
     "rope_cache",
     "rope_decode",
@@ -48,5 +51,13 @@ def register_with_torch() -> None:
     tracing.register()
 
 
+def register_with_transformers() -> None:
+    """Make `attn_implementation="ptxgen"` work. It does already if torch and `transformers` were imported first."""
+    importlib.import_module("ptxgen.ops.llm.for_transformers")
+
+
 if "torch" in sys.modules:
     register_with_torch()
+    if "transformers" in sys.modules:
+        with contextlib.suppress(ImportError):  # An old release lacks the interface, and must not break this import.
+            register_with_transformers()

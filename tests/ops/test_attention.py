@@ -32,6 +32,8 @@ def rotated(x, positions):
     [
         ("sm_120a", BF16, 128, 17, True),
         ("sm_80", F16, 64, 1, False),
+        full("sm_80", F16, 96, 18, True),
+        full("sm_90", BF16, 16, 5, True),
         full("sm_80", BF16, 32, 40, True),
         full("sm_90", F16, 256, 3, True),
     ],

@@ -119,6 +119,12 @@ def test_every_candidate_decodes_from_shuffled_pages(target, heads, page_size, o
     check_paged(target, heads, page_size, [700, 0, 5], options, kind, dtype=dtype, every=True)
 
 
+@pytest.mark.full
+@pytest.mark.usefixtures("small_chip")
+def test_a_long_sequence_of_a_large_batch_gets_more_blocks():
+    check_paged(AMPERE, (1, 1, 16), 64, [9000, 4096, 1, 0], {})
+
+
 @pytest.mark.usefixtures("small_chip")
 @pytest.mark.parametrize(
     ("heads", "sizes", "options", "dtype"),

@@ -20,6 +20,7 @@ from ptxgen.kernels.attention import arguments
 from ptxgen.kernels.attention.arguments import SHARED_PARAMS, AttentionKernel, Given
 from ptxgen.kernels.attention.cache import CacheReader, CacheRing, Stored, stage_layouts
 from ptxgen.kernels.attention.decode_plan import (
+    LONG_SHARE,
     TAIL,
     least_keys,
     part_size,
@@ -151,7 +152,11 @@ def decode(k: Builder, options: Options, given: Given) -> None:
         k.ret(when=sequence.queries != 1)
     rows = QueryRows(k, options, given, sequence, k.ctaid.y * options.group, options.group)
     count = k.min(sequence.keys, given["window"]) if options.windowed else sequence.keys
-    share = k.max(ceil_div(ceil_div(count, step), k.nctaid.x) * step, least_keys(options))
+    steps = ceil_div(count, step)
+    own_steps = ceil_div(steps, k.nctaid.x)
+    if "usual_splits" in given:  # The other blocks are for sequences that would otherwise hold the whole batch up.
+        own_steps = k.max(own_steps, k.min(ceil_div(steps, given["usual_splits"]), LONG_SHARE // step))
+    share = k.max(own_steps * step, least_keys(options))
     busy, first = k.max(ceil_div(count, share), 1), sequence.keys - count + k.ctaid.x * share
     # The blocks of a cluster all come to its barriers, unless the first has every key.
     k.ret(when=(k.ctaid.x > 0) & (busy == 1) if options.splits else k.ctaid.x >= busy)
@@ -185,6 +190,7 @@ def _declare(options: Options) -> tuple[list[Argument], Bounds]:
         *arguments.pointers(partials=not options.splits and "f32", counters=not options.splits and "u32"),
         *arguments.pointers(frequencies=options.rope != "none" and "f32", q_weight=norm, k_weight=norm),
         *arguments.scalars("f32", eps=norm),
+        *arguments.scalars("u32", usual_splits=not options.splits),
     ]
     grid, cluster = (*usual_grid(options), "sequences"), options.splits if options.splits > 1 else None
     return given, Bounds(block=warps_of(options) * WARP_SIZE, min_blocks=1, cluster=cluster, grid=grid)

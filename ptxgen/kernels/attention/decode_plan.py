@@ -10,6 +10,8 @@ COUNTERS = 4
 """For each sequence and head of keys: one for each warp that a block may have."""
 TAIL = 4
 """A row of a part has its output, and then room for its offset and total. That also keeps rows on different banks."""
+LONG_SHARE = 4096
+"""The keys that one block takes before a sequence calls on more blocks than its fair share of the chip."""
 
 _USUAL_SPLITS = 16
 

@@ -23,6 +23,7 @@ from ptxgen.layout.nested import ceil_div
 
 _MOST_TOKENS = 2**21
 _MOST_SPLITS, _LARGEST_CLUSTER = 64, 8
+_MOST_DECODE_BLOCKS = 4096
 _MOST_CLUSTER_BYTES = 2 << 20
 """Up to this size of one head's keys and values, a cluster's quicker join is taken to outweigh having more blocks."""
 _FEW_ROWS = 64
@@ -78,7 +79,8 @@ def _splits(options: Options, sequences: int, capacity: int, chip: Chip) -> int:
     return max(1, min(blocks // max(1, sequences * options.kv_heads), useful, _MOST_SPLITS))
 
 
-def _decode(options: Options, splits: int, arguments: dict[str, Any]) -> Launch:
+def _decode(options: Options, splits: int, arguments: dict[str, Any], usual: int = 0) -> Launch:
+    arguments = arguments | {"usual_splits": usual or splits}
     sources, size = arguments["sequences"] * options.kv_heads * (not options.splits), decode_plan.part_size(options)
     workspace = sources * splits * size, sources * decode_plan.COUNTERS
     grid = splits, options.kv_heads, arguments["sequences"]
@@ -89,13 +91,17 @@ def _decode(options: Options, splits: int, arguments: dict[str, Any]) -> Launch:
 def decode(options: Options, sequences: int, capacity: int, chip: Chip, tokens: int = 1) -> Launch:
     """Attention for the sequences that have one query. `tokens` counts all packed queries."""
     arguments, splits = _arguments(options, tokens, sequences, capacity), _splits(options, sequences, capacity, chip)
-    if splits == 1:
-        return _decode(evolve(options, splits=1), 1, arguments)
     found = [_decode(options, count, arguments) for count in (splits, 2 * splits)]
-    if exists_on("barrier.cluster.arrive", chip.target):
+    if splits == 1:
+        found[0] = _decode(evolve(options, splits=1), 1, arguments)
+    elif exists_on("barrier.cluster.arrive", chip.target):
         cluster: Any = min(splits, _LARGEST_CLUSTER)
         is_first = splits == cluster or 2 * capacity * options.row_bytes <= _MOST_CLUSTER_BYTES
         found.insert(0 if is_first else 1, _decode(evolve(options, splits=cluster), cluster, arguments))
+    # Lengths may differ widely, and the host does not know them.
+    most = min(ceil_div(capacity, decode_plan.LONG_SHARE), _MOST_DECODE_BLOCKS // max(1, sequences * options.kv_heads))
+    if sequences > 1 and (most := min(most, _MOST_SPLITS)) > splits:
+        found.insert(0, _decode(options, most, arguments, splits))
     return Launch.best_of(found)
 
 

@@ -3,7 +3,7 @@
 import math
 import operator
 import struct
-from typing import Any, Literal
+from typing import Any
 
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.kernel import kernel
@@ -11,6 +11,8 @@ from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
 from ptxgen.isa.types import TYPES, f32, u32, u64
 from ptxgen.kernels import dependent
+from ptxgen.kernels.attention.options import require_head
+from ptxgen.kernels.cast.tiling import power_above
 from ptxgen.kernels.llm.collectives import across_lanes
 from ptxgen.kernels.llm.limits import Half, group_of
 from ptxgen.kernels.llm.norm import inverse_rms
@@ -20,9 +22,8 @@ from ptxgen.tiles.copy import TiledCopy
 from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.tensor import GlobalTensor
 
-Head = Literal[32, 64, 128, 256]
 TOKENS = 16
-"""Of a block, which takes one head."""
+"""The tokens of a block, which takes one head."""
 
 _TURN = 1 / math.tau
 (_TURN_HIGH,) = struct.unpack("f", struct.pack("f", _TURN))
@@ -36,7 +37,12 @@ def angle_of(k: Builder, frequency: Reg[f32], position: Reg[f32]) -> Reg[f32]:
     return k.fma(position, low, k.fma(position, high, -whole)) * math.tau
 
 
-@kernel(block=lambda head, **_: TOKENS * head // (2 * RUN), grid=(f"cdiv(tokens, {TOKENS})", "heads + 2 * kv_heads"))
+def _width(head: int) -> int:
+    """The columns of a tile of half a head. A row has a power of two of lanes, of which some may be idle."""
+    return power_above(require_head(head) // 2)
+
+
+@kernel(block=lambda head, **_: TOKENS * _width(head) // RUN, grid=(f"cdiv(tokens, {TOKENS})", "heads + 2 * kv_heads"))
 def rope_cache(
     k: Builder,
     q: Ptr[Any],
@@ -54,23 +60,24 @@ def rope_cache(
     *,
     heads: int = 32,
     kv_heads: int = 8,
-    head: Head = 128,
+    head: int = 128,
     dtype: Half = "bf16",
     norm: bool = True,
 ) -> None:
     """Rotate queries and keys by position, perhaps after a norm of each head; append keys and values to a cache."""
     group_of(heads, kv_heads)
     element, half, top, number, sequence = TYPES[dtype], head // 2, k.ctaid.x * TOKENS, k.ctaid.y, k.ctaid.z
-    copy = TiledCopy.row_major(dtype, (TOKENS, half), TOKENS * half // RUN).get_slice(k)
+    width = _width(head)
+    copy = TiledCopy.row_major(dtype, (TOKENS, width), TOKENS * width // RUN).get_slice(k)
     dependent.wait_for_inputs(k)
     start, is_query = k.ld(positions + sequence), number < heads
 
     def halves(pointer: Ptr[Any], rows: Any, pitch: Any) -> list[GlobalTensor]:
         tensor = GlobalTensor.of(k, pointer.view(element), (rows, head), (pitch, 1), align=RUN).narrow(0, top, TOKENS)
-        return [tensor[:, :half], tensor[:, half:]]
+        return [part.narrow(1, 0, width) for part in (tensor[:, :half], tensor[:, half:])]
 
     def line(pointer: Ptr[Any]) -> Fragment:
-        return copy.load(GlobalTensor.of(k, pointer, (TOKENS, half), (0, 1)))
+        return copy.load(GlobalTensor.of(k, pointer, (TOKENS, half), (0, 1)).narrow(1, 0, width))
 
     def append(cache: Ptr[Any], first_head: int, parts: list[Fragment]) -> None:
         used = k.min(start, capacity)
@@ -89,7 +96,7 @@ def rope_cache(
     if norm:
         k.comment("Normalise the head")
         weight = k.selp(q_weight.view(element), k_weight.view(element), is_query)
-        squares = across_lanes(k, sum_of_squares(parts[0]) + sum_of_squares(parts[1]), operator.add, half // RUN)
+        squares = across_lanes(k, sum_of_squares(parts[0]) + sum_of_squares(parts[1]), operator.add, width // RUN)
         factor = inverse_rms(k, squares, head, eps)
         parts = [product(part, line(weight + at)) * factor for part, at in zip(parts, (0, half), strict=True)]
     k.comment("Rotate")

@@ -127,16 +127,19 @@ def run_fmha_prefill(
     causal: bool,
     scale: float | None,
     static: bool,
+    out: Any = None,
+    *,
     added: int = 0,
     window: int | None = None,
 ) -> Any:
-    return attend(q, 4, Stored(k), Stored(v), Extent(lengths, counts, causal, static, added), Scoring(scale, window))
+    extent = Extent(lengths, counts, causal, static, added)
+    return attend(q, 4, Stored(k), Stored(v), extent, Scoring(scale, window), out=out)
 
 
 def run_fmha_decode(
-    q: Any, k: Any, v: Any, lengths: Any, scale: float | None, added: int = 0, window: int | None = None
+    q: Any, k: Any, v: Any, lengths: Any, scale: float | None, out: Any = None, *, added: int = 0
 ) -> Any:
-    return attend(q, 3, Stored(k), Stored(v), Extent(lengths, added=added), Scoring(scale, window))
+    return attend(q, 3, Stored(k), Stored(v), Extent(lengths, added=added), Scoring(scale), out=out)
 
 
 def _trace(

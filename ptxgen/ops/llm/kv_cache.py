@@ -115,7 +115,7 @@ class KvCache:
         for plane, given in self._planes.items():
             found = strided(call, given, align=given.dtype.itemsize, wide=wide, changed=changed)
             named |= {f"{plane}_{axis}_stride": stride for axis, stride in zip(axes, found.strides, strict=True)}
-            named |= {plane: found.span, plane.replace("cache", "map"): found.array}
+            named |= {plane: found.span} | ({f"{plane[0]}_map": found.array} if plane.endswith("cache") else {})
             aligns.append(found.align)
         named |= {name: _scale_buffer(call, name, scale) for name, scale in self._scales.items() if scale is not None}
         fields = {"kv_heads": self.kv_heads, "cache": self.kind, "page_size": self.rows * self._paged}
