@@ -43,9 +43,9 @@ def signature_of(value, gluon):
         return "i32" if isinstance(value, int) else f"*{type_name(value.dtype)}"
     name, layout = type_name(value.array.dtype), ""
     if gluon:
-        layout = gl.NVMMASharedLayout.get_default_for(value.box, gl.dtype(name), cga_layout=value.split)
+        layout = gl.NVMMASharedLayout.get_default_for(value.box, gl.dtype(re.sub("^u", "uint", name)), cga_layout=value.split)
         if value.swizzle is not None:
-            layout = gl.NVMMASharedLayout(value.swizzle, 8 * value.array.itemsize)
+            layout = gl.NVMMASharedLayout(value.swizzle, 8 * value.array.itemsize, len(value.box), cga_layout=value.split)
     return f"tensordesc<{name}{list(value.box)}{f',{layout!r}' * gluon}>"
 
 
