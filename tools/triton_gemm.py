@@ -37,6 +37,8 @@ class Config(NamedTuple):
     stages: int = 3
     interleaved: bool = True
     tma: bool = False
+    specialised: bool = False
+    """Whether Triton gives the copies and the MMAs warps of their own."""
 
     @property
     def warps(self) -> int:
@@ -76,6 +78,7 @@ def _gemm(
     format: tl.constexpr,
     interleaved: tl.constexpr,
     tma: tl.constexpr,
+    specialised: tl.constexpr,
 ):
     top, left = tl.program_id(0) * tile_m, tl.program_id(1) * tile_n
     rows, columns, along_k = top + tl.arange(0, tile_m), left + tl.arange(0, tile_n), tl.arange(0, width)
@@ -86,7 +89,7 @@ def _gemm(
             a_scales = _scale_pointers(a_scales, top, steps, tile_m, groups, interleaved)
             b_scales = _scale_pointers(b_scales, left, steps, tile_n, groups, interleaved)
     total = tl.zeros((tile_m, tile_n), out.dtype.element_ty)
-    for step in range(steps):
+    for step in tl.range(steps, warp_specialize=specialised):
         if tma:
             x, w = a.load([top, step * width]), b.load([left, step * width]).T
         else:
@@ -110,7 +113,7 @@ def _gemm(
 
 def compiled(kind: str, sm: int, config: Config) -> tuple[str, int]:
     """The PTX and the shared bytes. Its arguments: out, a, a_scales, b, b_scales, N, K / tile_k."""
-    operands, (tile_m, tile_n, tile_k, stages, interleaved, tma) = KINDS[kind], config
+    operands, (tile_m, tile_n, tile_k, stages, interleaved, tma, specialised) = KINDS[kind], config
     width, groups = tile_k * min(8, operands.bits) // 8, operands.group and tile_k // operands.group
     signature = {"out": "*i32" if kind == "int8" else "*fp32"}
     for name, rows in [("a", tile_m), ("b", tile_n)]:
@@ -118,7 +121,7 @@ def compiled(kind: str, sm: int, config: Config) -> tuple[str, int]:
         atoms = f"tensordesc<{operands.scale}[{rows // 128},{groups // 2},256]>"
         signature[f"{name}_scales"] = atoms if tma and groups else f"*{operands.scale}"
     constants = {"tile_m": tile_m, "tile_n": tile_n, "width": width, "groups": groups, "format": operands.format}
-    constants |= {"interleaved": interleaved, "tma": tma}
+    constants |= {"interleaved": interleaved, "tma": tma, "specialised": specialised}
     signature |= {"n": "i32", "steps": "i32"} | dict.fromkeys(constants, "constexpr")
     hinted = (position for position, text in enumerate([*signature.values()][:6]) if "tensordesc" not in text)
     made = triton.compile(

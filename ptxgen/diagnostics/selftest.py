@@ -1,10 +1,11 @@
 """The self-test: comparing a GPU with the simulator, and the simulator with references on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ptxgen.builder.kernel import Kernel
+from ptxgen.builder.tensor_memory import TCGEN05
 from ptxgen.diagnostics.conversions import conversion_trials
 from ptxgen.diagnostics.matrices import matrix_trials
 from ptxgen.diagnostics.trial import Trial, Trials
@@ -12,6 +13,7 @@ from ptxgen.diagnostics.workloads import WORKLOADS
 from ptxgen.driver.status import STICKY
 from ptxgen.errors import DriverError, PtxgenError, TargetError
 from ptxgen.isa.chips import nearest_chip
+from ptxgen.isa.table import exists_on
 from ptxgen.isa.targets import Target
 from ptxgen.kernels import CATALOGUE
 from ptxgen.runtime.device import Device
@@ -23,6 +25,21 @@ class Outcome(NamedTuple):
     problem: str | None
     ptx: str | None
     """The PTX of a trial that failed."""
+
+
+_ON_TCGEN05: dict[str, tuple[dict[str, Any], ...]] = {
+    **{f"gemm_{kind}": ({"cluster_m": 2},) for kind in ("mxfp4", "mxfp8", "f16")},
+    "gemm_nvfp4": ({"cluster_m": 2, "tile_n": 256}, {"cluster_m": 1, "grouped": True}),
+    "gemm_fp8": ({"cluster_m": 2}, {"cluster_m": 2, "a": "e4m3,granularity=128", "b": "fp8_block"}),
+    "gemm_bf16": ({"cluster_m": 2}, {"cluster_m": 1, "grouped": True}),
+}
+"""The builds of each GEMM to try on `tcgen05`, which a small product might not choose by itself."""
+
+
+def _tcgen05_trial(kernel: Kernel, target: Target, params: Mapping[str, Any]) -> Trial:
+    """Return a trial on two SMs, so that each block takes several tiles and its accumulators take turns."""
+    asked = {**kernel.defaults, "pipeline": "tcgen05", **params}
+    return WORKLOADS[kernel.name].job(kernel, nearest_chip(target).with_sms(2), asked, (130, 264, 288)).trial(target)
 
 
 def _library_trial(kernel: Kernel, target: Target) -> Trial:
@@ -38,6 +55,9 @@ def _library_trials(target: Target) -> Trials:
         except TargetError:
             continue
         trials[name] = partial(_library_trial, kernel, target)
+        for params in _ON_TCGEN05.get(name, ()) if exists_on(TCGEN05, target) else ():
+            choices = " ".join(f"{key}={value}" for key, value in params.items())
+            trials[f"{name} on tcgen05, {choices}"] = partial(_tcgen05_trial, kernel, target, params)
     return trials
 
 

@@ -37,11 +37,13 @@ class Chip:
 
 # name: SMs, GHz, memory in GB/s, L2 in MiB, the rates of 16 bits, int8, fp8 and fp4; the source.
 # The H100's L2 rate is what its reported bf16 GEMMs without clusters need, and vLLM's PR 7174 reports the 0.75.
+# The B200's clock follows from its rates, and its last two figures are assumed.
 _ROWS: dict[str, tuple[Any, ...]] = {
     "a100": (108, 1.410, 2039, 40, 312, 624, 312, 312, "NVIDIA's figures for the A100 SXM of 80 GB"),
     "rtx3090": (82, 1.695, 936, 6, 71, 284, 71, 71, "NVIDIA's figures for GA102"),
     "rtx4090": (128, 2.520, 1008, 72, 165.2, 660.6, 330.3, 165.2, "NVIDIA's figures for AD102"),
     "h100": (132, 1.830, 3352, 50, 989.4, 1978.9, 1978.9, 989.4, "NVIDIA's figures for the H100 SXM5", 48, 0.75),
+    "b200": (148, 1.856, 8000, 126, 2250, 4500, 4500, 9000, "NVIDIA's figures for the HGX B200", 48, 0.25),
     "rtx5090": (170, 2.407, 1792, 96, 209.5, 838, 838, 1676, "NVIDIA's figures for GB202; fp8 as block-scaled"),
 }
 CHIPS = {name: Chip(name, get_target(name), *row) for name, row in _ROWS.items()}

@@ -7,8 +7,8 @@ from typing import Any
 from ptxgen.builder.values import Reg
 from ptxgen.errors import BuildError
 from ptxgen.isa.descriptors import TENSOR_LANES
-from ptxgen.isa.types import u32
-from ptxgen.layout.nested import Index, ceil_div
+from ptxgen.isa.types import f32, u32
+from ptxgen.layout.nested import ceil_div
 from ptxgen.signatures import checked
 from ptxgen.tiles.elements import element_of
 from ptxgen.tiles.fragment import Fragment
@@ -52,6 +52,11 @@ class Accumulators:
         """The partition of the fragments that `drain` gives."""
         return self._both.columns(0, self._width).partition(self._order)
 
+    def zeros(self, columns: int) -> Fragment:
+        """Return f32 variables for a tile of that many columns, to add accumulators to in the epilogue's registers."""
+        tile = self._both.columns(0, columns)
+        return Fragment.full(tile._thread, tile.partition(self._order), element_of(f32), 0).var("total")
+
     @contextmanager
     def fill(self) -> Iterator[TensorMemoryTile]:
         """From the issuing thread, wait for a free accumulator and give it to the block.
@@ -74,20 +79,30 @@ class Accumulators:
             self._release(None)
 
     @contextmanager
-    def drain(self) -> Iterator[tuple[Index, Fragment]]:
+    def drain(self) -> Iterator[tuple[Reg[u32], Fragment]]:
         """From the epilogue warpgroup, wait for an accumulator and loop over its parts, in no fixed order.
 
         The block gets a part's first column and its values. The accumulator is released as early as possible.
         """
-        k, columns, width = self._k, self._columns, self._width
+        with self.drain_each(1) as (column, (part,)):
+            yield column, part
+
+    @contextmanager
+    def drain_each(self, count: int) -> Iterator[tuple[Reg[u32], list[Fragment]]]:
+        """As `drain`, for `count` products side by side in one accumulator. The block gets the same part of each."""
+        k, width = self._k, self._width
+        if count < 1 or self._columns % (count * width):
+            raise BuildError(f"{self._columns} columns do not divide into {count} products in parts of {width}.")
+        columns = self._columns // count
+        held = min(columns, self._held)
         with self._turn() as tile:
             # The first accumulator shares its last columns, and the second its first.
-            first = k.selp(k.mov(u32, columns - self._held), 0, self._draining == 0)
+            first = k.selp(k.mov(u32, columns - held), 0, self._draining == 0)
             with k.for_(0, columns, width) as read:
-                column = (read + first) % columns if self._held < columns else read
-                part = tile.columns(column, width).load(self._order)
-                self._release(read == self._held - width)
-                yield column, part
+                column = (read + first) % columns if held < columns else read
+                parts = [tile.columns(column + n * columns, width).load(self._order) for n in range(count)]
+                self._release(read == held - width)
+                yield column, parts
 
     @contextmanager
     def _turn(self) -> Iterator[TensorMemoryTile]:

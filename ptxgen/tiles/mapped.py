@@ -9,11 +9,11 @@ from ptxgen.builder.pointers import Ptr, TensorMap
 from ptxgen.builder.values import Reg
 from ptxgen.errors import BuildError
 from ptxgen.isa.targets import Version
-from ptxgen.isa.types import TYPES, s32, u8, u16, u32, u64
-from ptxgen.layout.layout import Layout
+from ptxgen.isa.types import TYPES, s32, u8, u16, u32
 from ptxgen.layout.nested import Index, is_static
-from ptxgen.layout.scales import ATOM, ATOM_COLUMNS, ATOM_ROWS
+from ptxgen.layout.scales import ATOM_COLUMNS, ATOM_ROWS
 from ptxgen.signatures import checked
+from ptxgen.tiles.scales import BlockScales, copied_shape
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.shared_layout import BANKS_BYTES, SharedLayout
 from ptxgen.tiles.thread import declared_cluster
@@ -24,7 +24,6 @@ Reduction = Literal["add", "min", "max", "inc", "dec", "and", "or", "xor"]
 _LONGEST_SIDE = 256
 """The most elements that a box has along one axis."""
 _L2_PROMOTION = 128
-_ATOM_WORDS = ATOM.size // 8
 _HAS_BLOCK_DESTINATIONS = Version(8, 6)
 """From this PTX version on, a copy can name its own block as the destination."""
 _INTEGERS = "u32", "s32", "u64", "s64"
@@ -38,11 +37,8 @@ _REDUCIBLE = {
 
 def _as_atoms(layout: SharedLayout) -> SharedLayout | None:
     """Return a tile of interleaved scales as TMA sees it, a row of 64-bit words for each 128 rows; else None."""
-    rows, groups = layout.shape
-    if layout.bits != 8 or layout != SharedLayout.scales(layout.element, layout.shape):
-        return None
-    words = groups // ATOM_COLUMNS * _ATOM_WORDS
-    return SharedLayout(u64, Layout((rows // ATOM_ROWS, words), (words, 1)))
+    is_interleaved = layout.bits == 8 and layout == SharedLayout.scales(layout.element, layout.shape)
+    return BlockScales(layout.element, layout.shape).layout if is_interleaved else None
 
 
 def box_of(layout: SharedLayout, parts: int = 1) -> tuple[int, int]:
@@ -147,7 +143,7 @@ class MappedTensor:
                 if is_static(corner[axis]) and corner[axis] % unit:
                     raise BuildError(f"A tile of scales starts at multiples of 128 rows and 4 groups, not at {at}.")
                 corner[axis] >>= unit.bit_length() - 1
-            corner[-1] *= _ATOM_WORDS
+            corner[-1] *= copied_shape(1, 1)[1]
         rows = layout.shape[0] // parts
         if is_static(corner[-1]) and corner[-1] * layout.bits % (8 * VECTOR_BYTES):
             raise BuildError(f"TMA starts at a multiple of {VECTOR_BYTES} bytes in a row, not at column {at[-1]}.")

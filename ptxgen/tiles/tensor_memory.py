@@ -45,12 +45,16 @@ def _moves(order: Order, columns: int) -> list[tuple[int, int, int]]:
     return moves
 
 
+def _suits(bits: int, width: int, order: Order) -> bool:
+    return width * bits % (_CELL_BITS * _MOVES[order][2]) == 0
+
+
 @lru_cache(maxsize=64)
-def tensor_partition(bits: int, width: int, order: Order) -> Partition | None:
-    """Return the partition of 128 rows by `width` elements, in the order of the registers; None if it is too narrow."""
+def tensor_partition(bits: int, width: int, order: Order) -> Partition:
+    """Return the partition of 128 rows by `width` elements, in the order of the registers."""
     per_cell, thread = _CELL_BITS // bits, np.arange(WARPGROUP)
-    if width % (per_cell * _MOVES[order][2]):
-        return None
+    if not _suits(bits, width, order):
+        raise BuildError(f'The order "mma" needs rows that are a multiple of 32 bytes, not of {width * bits // 8}.')
     if order == "rows":
         threads, cells = np.stack([thread, 0 * thread], axis=1), [(0, column) for column in range(width // per_cell)]
     else:
@@ -104,9 +108,7 @@ class TensorMemoryTile:
 
         With "rows", thread `t` holds row `t`. With "mma", each warp holds 32 rows as `mma.sync` holds an accumulator.
         """
-        if not (partition := tensor_partition(bits_in_tile(self.element), self.shape[1], order)):
-            raise BuildError(f'The order "mma" needs rows that are a multiple of 32 bytes, unlike those of {self}.')
-        return partition
+        return tensor_partition(bits_in_tile(self.element), self.shape[1], order)
 
     def load(self, order: Order = "rows") -> Fragment:
         """From a whole warpgroup, read the tile into registers, in `partition(order)`."""
@@ -114,8 +116,7 @@ class TensorMemoryTile:
 
     def _order_of(self, partition: Partition) -> Order:
         for order in _MOVES:
-            own = tensor_partition(bits_in_tile(self.element), self.shape[1], order)
-            if own and own.find(partition) is not None:
+            if _suits(bits_in_tile(self.element), self.shape[1], order) and self.partition(order).find(partition):
                 return order
         raise BuildError(f"Tensor memory cannot be moved as {partition}; use the tile's own `partition`.")
 

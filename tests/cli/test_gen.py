@@ -106,9 +106,9 @@ def test_gen_writes_through_a_link_and_refuses_a_folder(cli):
 
 
 def test_gen_all_writes_manifests_and_says_what_it_left_out(cli):
-    done = cli("gen --all --target sm_100a --target sm_120a -o out")
+    done = cli("gen --all --target sm_100 --target sm_120a -o out")
     assert "Left out gemm_nvfp4" in done.err
-    assert {path.stem for path in Path("out/sm_100a").iterdir()} == set(CATALOGUE) - {
+    assert {path.stem for path in Path("out/sm_100").iterdir()} == set(CATALOGUE) - {
         "gemm_nvfp4",
         "gemm_mxfp4",
         "gemm_mxfp8",

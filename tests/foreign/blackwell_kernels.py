@@ -156,6 +156,38 @@ def specialised(out, a, b, tiles, steps):
 
 
 @gluon.jit
+def _staged(tensor, full, multicast: gl.constexpr):
+    staged = gl.allocate_shared_memory(tensor.dtype, tensor.block_shape, tensor.layout)
+    tma.async_load(tensor, [0] * len(tensor.block_shape), full, staged, multicast=multicast)
+    return staged
+
+
+@gluon.jit
+def _copied_scales(staged, split: gl.constexpr):
+    scales = blackwell.allocate_tensor_memory(staged.dtype, [256, 16], blackwell.TensorMemoryScalesLayout(split))
+    blackwell.tcgen05_copy(staged.reshape((2, 4, 32, 4, 4)).permute((0, 3, 2, 1, 4)).reshape((256, 16)), scales)
+    return scales
+
+
+@gluon.jit
+def scaled_pair(out, a, b, a_scales, b_scales):
+    """NVFP4 of 256 x 256 x 256 on a pair. Each block has its own rows' scales of A, and all those of B."""
+    full, done = mbarrier.allocate_mbarrier(two_ctas=True), mbarrier.allocate_mbarrier()
+    mbarrier.init(full, count=1)
+    mbarrier.init(done, count=1)
+    mbarrier.expect(full, a.nbytes_per_cta + b.nbytes_per_cta + a_scales.nbytes_per_cta + b_scales.nbytes_per_cta)
+    left, right = _staged(a, full, False), _staged(b, full, False)
+    of_a, of_b = _staged(a_scales, full, False), _staged(b_scales, full, True)
+    total = blackwell.allocate_tensor_memory(gl.float32, [256, 256], TensorMemoryLayout((128, 256), 1, ((1, 0),), True))
+    mbarrier.wait(full, 0)
+    in_a, in_b = _copied_scales(of_a, ((1, 0),)), _copied_scales(of_b, ((0, 0),))
+    blackwell.tcgen05_mma_scaled(left, right.permute((1, 0)), total, in_a, in_b, "e2m1", "e2m1", use_acc=False)
+    blackwell.tcgen05_commit(done)
+    mbarrier.wait(done, 0)
+    gl.store(out + _offsets(256, 256, total.get_reg_layout()), total.load())
+
+
+@gluon.jit
 def take_over(out):
     """Each cluster writes its own number for every cluster whose work it does."""
     every: gl.constexpr = [[0]] * (gl.num_ctas() // 2)

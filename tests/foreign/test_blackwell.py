@@ -43,9 +43,13 @@ def signature_of(value, gluon):
         return "i32" if isinstance(value, int) else f"*{type_name(value.dtype)}"
     name, layout = type_name(value.array.dtype), ""
     if gluon:
-        layout = gl.NVMMASharedLayout.get_default_for(value.box, gl.dtype(re.sub("^u", "uint", name)), cga_layout=value.split)
+        layout = gl.NVMMASharedLayout.get_default_for(
+            value.box, gl.dtype(re.sub("^u", "uint", name)), cga_layout=value.split
+        )
         if value.swizzle is not None:
-            layout = gl.NVMMASharedLayout(value.swizzle, 8 * value.array.itemsize, len(value.box), cga_layout=value.split)
+            layout = gl.NVMMASharedLayout(
+                value.swizzle, 8 * value.array.itemsize, len(value.box), cga_layout=value.split
+            )
     return f"tensordesc<{name}{list(value.box)}{f',{layout!r}' * gluon}>"
 
 
@@ -84,6 +88,16 @@ def small(rng, *shape, dtype=np.float16):
     return rng.integers(-3, 4, shape).astype(dtype)
 
 
+def block_scaled(rng, rows, depth, name, block):
+    """A matrix's values, its codes, and its scales in blocks of 128 x 4."""
+    values, powers = small(rng, rows, depth, dtype="f8"), 2.0 ** rng.integers(-1, 2, (rows, depth // block))
+    codes = values.astype(ml_dtypes.float4_e2m1fn).view("u1")
+    stored = codes[:, ::2] | codes[:, 1::2] << 4 if name == "e2m1" else values.astype(E4M3)
+    scales = powers.astype(E4M3) if block == 16 else powers.astype(ml_dtypes.float8_e8m0fnu).view("u1")
+    blocked = scales.reshape(rows // 128, 4, 32, -1, 4).transpose(0, 3, 2, 1, 4).reshape(1, rows // 128, -1, 2, 256)
+    return values * powers.repeat(block, axis=1), stored, blocked.copy()
+
+
 def without_wait(number):
     """An edit that lets the text's `number`th wait on an mbarrier pass at once."""
 
@@ -99,22 +113,21 @@ CASES = [
 ]
 
 
-def run_case(name, tmp_path, edit=str, sanitize=True):
+def run_case(name, tmp_path, edit=str):
     for path in outside(f"blackwell_cases/{name}").iterdir():
         (tmp_path / path.name).write_bytes(
             edit(path.read_text()).encode() if path.suffix == ".ptx" else path.read_bytes()
         )
     case = Case.read(tmp_path / "case.json")
-    buffers = case.run(Simulator(case.program.target, sanitize=sanitize))
+    buffers = case.run(Simulator(case.program.target, sanitize="strict"))
     checked = [(x, buffers[i]) for i, x in enumerate(case.arguments) if isinstance(x, Buffer) and x.expectation]
     return [argument.expectation.difference(buffer) for argument, buffer in checked]
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("sanitize", [True, pytest.param(False, marks=pytest.mark.full)])
 @pytest.mark.sweep(2)
-def test_a_reference_case_gives_numpys_answer(name, sanitize, tmp_path):
-    assert run_case(name, tmp_path, sanitize=sanitize) == [None]
+def test_a_reference_case_gives_numpys_answer(name, tmp_path):
+    assert run_case(name, tmp_path) == [None]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -169,19 +182,23 @@ def test_a_persistent_product_that_triton_pipelines(specialise, rng):
     [("e2m1", "e2m1", 16, 256), ("e2m1", "e2m1", 32, 128), ("e4m3", "e2m1", 32, 128)],
 )
 def test_a_scaled_product_whose_scales_are_copied(a_type, b_type, block, n, rng):
-    depth, factors, tiles, scales = 256, [], [], []
-    for rows, name in ((128, a_type), (n, b_type)):
-        values, powers = small(rng, rows, 3 * depth, dtype="f8"), 2.0 ** rng.integers(-1, 2, (rows, 3 * depth // block))
-        factors.append(values * powers.repeat(block, axis=1))
-        codes = values.astype(ml_dtypes.float4_e2m1fn).view("u1")
-        stored = codes[:, ::2] | codes[:, 1::2] << 4 if name == "e2m1" else values.astype(E4M3)
-        tiles.append(Boxes(stored, (rows, stored.shape[1] // 3)))
-        codes = powers.astype(E4M3) if block == 16 else powers.astype(ml_dtypes.float8_e8m0fnu).view("u1")
-        blocked = codes.reshape(rows // 128, 4, 32, -1, 4).transpose(0, 3, 2, 1, 4).reshape(1, rows // 128, -1, 2, 256)
-        scales.append(Boxes(blocked.copy(), (1, rows // 128, depth // block // 4, 2, 256)))
+    depth, tiles, scales = 256, [], []
+    operands = [block_scaled(rng, rows, 3 * depth, name, block) for rows, name in ((128, a_type), (n, b_type))]
+    for _, stored, blocked in operands:
+        tiles.append(Boxes(stored, (len(stored), stored.shape[1] // 3)))
+        scales.append(Boxes(blocked, (1, len(stored) // 128, depth // block // 4, 2, 256)))
     result, options = Boxes(np.zeros((128, n), "f4"), (128, n)), {"a_type": a_type, "b_type": b_type}
     out = run(kernels.scaled, result, *tiles, *scales, 3, count=depth // block, expect="tcgen05.cp", **options)
-    assert_array_equal(out, factors[0] @ factors[1].T)
+    assert_array_equal(out, operands[0][0] @ operands[1][0].T)
+
+
+@pytest.mark.full
+def test_a_scaled_product_on_a_pair(rng):
+    (a, a_codes, a_scales), (b, b_codes, b_scales) = (block_scaled(rng, 256, 256, "e2m1", 16) for _ in range(2))
+    tiles = [Boxes(codes, codes.shape, ((1, 0),)) for codes in (a_codes, b_codes)]
+    scales = [Boxes(x, x.shape, ((0, halved, 0, 0, 0),), 0) for x, halved in ((a_scales, 1), (b_scales, 0))]
+    out = run(kernels.scaled_pair, np.zeros((256, 256), "f4"), *tiles, *scales, ctas=2, expect="cp.cta_group::2")
+    assert_array_equal(out, a @ b.T)
 
 
 @pytest.mark.full

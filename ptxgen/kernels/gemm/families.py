@@ -6,11 +6,12 @@ from ptxgen.errors import InputError
 from ptxgen.isa.targets import Target
 from ptxgen.kernels.gemm.options import Config, Operation
 from ptxgen.kernels.gemm.plan import Plan
+from ptxgen.kernels.gemm.tensor_memory_loop import TensorMemoryLoop
 from ptxgen.kernels.gemm.unpacking_loop import UnpackingLoop
 from ptxgen.kernels.gemm.warp_loop import WarpLoop
 from ptxgen.kernels.gemm.warpgroup_loop import WarpgroupLoop
 
-FAMILIES: tuple[type[Plan], ...] = UnpackingLoop, WarpgroupLoop, WarpLoop
+FAMILIES: tuple[type[Plan], ...] = TensorMemoryLoop, UnpackingLoop, WarpgroupLoop, WarpLoop
 """The first whose `is_asked_for` holds is the one. `WarpLoop` takes whatever is left."""
 
 _PLAIN = Config(tile_m=128, cluster_m=1, cluster_n=1, store="direct")

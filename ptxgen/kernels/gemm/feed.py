@@ -28,7 +28,10 @@ class TmaFeed:
         """Return where each tile of a stage starts in its tensor, at one of the work's steps along K."""
         position, found = work.first_iteration * self._plan.iteration_k + step * self._plan.config.tile_k, {}
         for matrix in self._matrices:
-            found[matrix.name] = (first := matrix.first_row(work)), position
+            first = own = matrix.first_row(work)
+            if matrix.axis and (parts := self._plan.b_parts) > 1:
+                own = first + self._k.special("%cluster_ctarank") * (matrix.tile_rows // parts)
+            found[matrix.name] = own, position
             if group := matrix.kind.inner_group:
                 atom = position // (group * ATOM_COLUMNS)
                 found[f"{matrix.name}_scales"] = first // ATOM_ROWS, atom * copied_shape(1, 1)[1]

@@ -48,6 +48,7 @@ def estimate(tiling: Tiling, chip: Chip) -> Estimate:
     # The bytes of one iteration.
     of_a, of_b = config.tile_m * a * plan.iteration_k, config.tile_n * b * plan.iteration_k
     fetched = of_a / config.cluster_n + of_b / config.cluster_m
+    of_b /= plan.b_parts
     shared = of_a * (1 + plan.operand_reads[0]) + of_b * (1 + plan.operand_reads[1])
     partial = 4 * config.tile_m * config.tile_n * plan.products
     l2 = every * fetched + batches * m * n * result + 2 * partial * (sharers + tiling.split_tiles)

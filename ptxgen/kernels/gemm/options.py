@@ -41,7 +41,7 @@ class Config:
     tile_k: Literal[0, 32, 64, 128, 256, 512] = 0
     stages: Literal[0, 2, 3, 4, 5, 6, 7, 8] = 0
     unroll: Literal[0, 1, 2] = 0
-    pipeline: Literal["auto", "cp_async", "tma", "wgmma"] = "auto"
+    pipeline: Literal["auto", "cp_async", "tma", "wgmma", "tcgen05"] = "auto"
     split: bool = False
     cluster_m: Literal[0, 1, 2] = 0
     cluster_n: Literal[0, 1, 2] = 0

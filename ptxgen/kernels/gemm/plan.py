@@ -207,6 +207,11 @@ class Plan(ABC):
         return self.config.cluster_m * self.config.cluster_n
 
     @property
+    def b_parts(self) -> int:
+        """The number of blocks that each hold only a part of B's tile, which their MMAs read together."""
+        return 1
+
+    @property
     def can_split(self) -> bool:
         """Whether blocks can share a tile along K."""
         return self.cluster == 1 and not self.operation.grouped
@@ -246,7 +251,7 @@ class Plan(ABC):
         """The tiles of a stage, by the name of the argument that each is copied from."""
         found = {}
         for name, (kind, rows) in self.operands.items():
-            found[name] = self.layout_of(kind, rows)
+            found[name] = self.layout_of(kind, rows if name == "a" else rows // self.b_parts)
             if kind.inner_group:
                 found[f"{name}_scales"] = self.scales_of(name).layout
         return found
