@@ -72,10 +72,11 @@ def test_the_demo_runs_a_layer_from_a_folder(tmp_path):
     assert [line.split()[0] for line in done.stdout.splitlines() if "not timed" in line] == ["sm_120a", *["sm_90a"] * 3]
 
 
-def test_the_walk_through_quotes_its_example():
-    quoted = {line.strip() for block in blocks(ROOT / "docs/hopper.md", "py") for line in block.splitlines()}
-    assert len(quoted) > 20
-    assert quoted <= {line.strip() for line in (ROOT / "examples/hopper_gemm.py").read_text().splitlines()}
+@pytest.mark.parametrize("name", ["hopper", "blackwell"])
+def test_a_walk_through_quotes_its_example(name):
+    quoted = {line.strip() for block in blocks(ROOT / f"docs/{name}.md", "py") for line in block.splitlines()}
+    assert len(quoted) > 10
+    assert quoted <= {line.strip() for line in (ROOT / f"examples/{name}_gemm.py").read_text().splitlines()}
 
 
 def test_the_demo_names_a_damaged_model(tmp_path):

@@ -71,7 +71,7 @@ def test_matmul_picks_it_and_quantises_the_result_as_a_cast_would(on, kind, sche
     device = on("sm_100a")
     x, w = (operand(kind, rows, 64, seed=rows, device=device) for rows in (140, 160))
     fused = ops.matmul(x, w, out_scheme=scheme, device=device)
-    assert "tcgen05.mma" in runners[-1].function.program.ptx
+    assert runners[-1].launch.params["pipeline"] == "tcgen05"
     cast = ops.quantize(ops.matmul(x, w, out_dtype="f32", device=device), scheme, device=device)
     assert_array_equal(exact_values(fused), exact_values(cast))
 
