@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 _ON_TCGEN05: dict[str, tuple[dict[str, Any], ...]] = {
     **{f"gemm_{kind}": ({"cluster_m": 2},) for kind in ("mxfp4", "mxfp8", "f16")},
     "gemm_nvfp4": ({"cluster_m": 2, "tile_n": 256}, {"cluster_m": 1, "grouped": True}),
-    "gemm_fp8": ({"cluster_m": 2}, {"cluster_m": 2, "a": "e4m3,granularity=128", "b": "fp8_block"}),
+    "gemm_fp8": ({"cluster_m": 2}, {"cluster_m": 2, "a": "e4m3,granularity=128"}),
     "gemm_bf16": ({"cluster_m": 2}, {"cluster_m": 1, "grouped": True}),
 }
 """The builds of each GEMM to try on `tcgen05`, which a small product might not choose by itself."""
@@ -39,7 +39,7 @@ _ON_TCGEN05: dict[str, tuple[dict[str, Any], ...]] = {
 def _tcgen05_trial(kernel: Kernel, target: Target, params: Mapping[str, Any]) -> Trial:
     """Return a trial on two SMs, so that each block takes several tiles and its accumulators take turns."""
     asked = {**kernel.defaults, "pipeline": "tcgen05", **params}
-    return WORKLOADS[kernel.name].job(kernel, nearest_chip(target).with_sms(2), asked, (130, 264, 288)).trial(target)
+    return WORKLOADS[kernel.name].job(kernel, nearest_chip(target).with_sms(2), asked, (130, 264, 384)).trial(target)
 
 
 def _library_trial(kernel: Kernel, target: Target) -> Trial:

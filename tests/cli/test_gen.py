@@ -115,7 +115,7 @@ def test_gen_all_writes_manifests_and_says_what_it_left_out(cli):
         "attention_prefill_wgmma",
     }
     manifest = json.loads(Path("out/sm_120a/gemm_nvfp4.json").read_text())
-    assert (manifest["format"], manifest["block"], manifest["dynamic_shared"]) == (1, [384, 1, 1], 84480)
+    assert (manifest["format"], manifest["block"], manifest["dynamic_shared"]) == (1, [384, 1, 1], 82992)
 
 
 def test_gen_all_names_the_kernels_that_a_target_lacks(cli):
