@@ -15,6 +15,7 @@ from ptxgen.kernels.cast.plan import dequantize_launch, relayout_launch
 from ptxgen.kernels.gemm.kinds import HALVES, kind_of
 from ptxgen.kernels.gemm.padding import pad_launch
 from ptxgen.kernels.gemm.plan import Problem, native_atom
+from ptxgen.kernels.gemm.tensor_memory_loop import multiplies_on_tcgen05
 from ptxgen.kernels.gemm.tiling import as_dense
 from ptxgen.kernels.gemm.unpacking_loop import unpacks_on_wgmma
 from ptxgen.layout.scales import ATOM_ROWS
@@ -80,6 +81,9 @@ def routes(
     if not halves and not any(has_zeros):
         inner = [_interleaved(get_scheme(text), side) for text, side in sides]
         left, right = (found or _plain(get_scheme(text)) for found, text in zip(inner, (x, w), strict=True))
+        # An empty K has no tensor map, which `tcgen05` cannot do without.
+        if problem.depth and all(inner) and multiplies_on_tcgen05(kind_of(left), kind_of(right), target):
+            return Route(left), Route(right)
         atom = native_atom(kind_of(left), kind_of(right), target)
         if (
             atom
