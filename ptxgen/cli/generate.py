@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ptxgen.cli.reports import progress_bar
 from ptxgen.cli.resolve import AsJson, DeviceName, say
 from ptxgen.errors import InputError
+from ptxgen.progress import progress_bar
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ptxgen.cli.reports import progress_bar
 from ptxgen.cli.resolve import Finder, catalogue
 from ptxgen.errors import PtxgenError, TargetError
 from ptxgen.isa.targets import Target
+from ptxgen.progress import progress_bar
 from ptxgen.shipping.build_file import Order
 from ptxgen.shipping.writing import folder_of, name_of
 

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from ptxgen.cli.reports import progress_bar
 from ptxgen.cli.resolve import AsJson, DeviceName, say
+from ptxgen.progress import progress_bar
 
 
 def quantize(

@@ -10,7 +10,6 @@ import typer
 from attrs import asdict
 
 from ptxgen.errors import Location
-from ptxgen.progress import progress_bar as progress_bar
 
 if TYPE_CHECKING:
     from ptxgen.sim.profiler import LineCounts

@@ -39,7 +39,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-    """Our errors quote the line at fault, so our own frames would only bury it."""
+    """Remove ptxgen's frames from the traceback of its errors, which already quote the line at fault."""
     if call.excinfo and call.excinfo.errisinstance(PtxgenError) and not item.config.getoption("fulltrace"):
         traceback, _ = authors_traceback(call.excinfo.tb)
         call.excinfo = pytest.ExceptionInfo.from_exception(call.excinfo.value.with_traceback(traceback))
@@ -47,7 +47,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 
 @pytest.fixture
 def ptx_golden(request: pytest.FixtureRequest) -> Iterator[Golden]:
-    """Call it with a program, to hold that against the test's golden file."""
+    """A function that compares a program with the test's golden PTX file, and fails the test if they differ."""
     yield (golden := Golden(request.node, update=request.config.getoption(UPDATE)))
     request.config.stash[_LEDGER].note(golden)
 

@@ -1,4 +1,4 @@
-"""A launch to try or to time, and arrays to make one of."""
+"""Made-up launches of library kernels, which the self-test checks and `ptxgen bench` times."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -44,14 +44,17 @@ class Job:
 
 @frozen
 class Workload:
-    """`make` takes the chip, the kernel's parameters and a shape. There is a shape to try and one to time."""
+    """How to make jobs for a kernel, with a small shape to check and a large one to time.
+
+    `make` takes the chip, the kernel's parameters and a shape.
+    """
 
     make: Callable[..., Job]
     to_try: tuple[int, ...]
     to_time: tuple[int, ...]
 
     def job(self, kernel: Kernel, chip: Chip, params: Mapping[str, Any], shape: Sequence[int]) -> Job:
-        """A job for this very kernel. It keeps those of `params` that the shape does not decide."""
+        """Return a job that runs this very kernel, with those of `params` that the shape does not decide."""
         job = self.make(chip, params, *shape)
         return evolve(job, launch=evolve(job.launch, kernel=kernel, params={**params, **job.launch.params}))
 
@@ -63,12 +66,12 @@ def random_values(dtype: str, rows: int, columns: int, seed: int = 0) -> NDArray
 
 
 def outputs_of(scheme: Scheme, shape: tuple[int, ...]) -> list[Any]:
-    """The data, the scales and the tensor's scale."""
+    """Return the buffers of a quantised result: the data, the scales and the tensor's scale."""
     return [*(np.zeros(sizes, as_dtype(dtype)) for sizes, dtype in buffers_of(scheme, shape)), 0][:3]
 
 
 def random_operand(scheme: Scheme, seed: int, *shape: int) -> tuple[list[Any], Callable[[], NDArray[Any]]]:
-    """Random buffers, and the values that they stand for."""
+    """Return random buffers of a quantised operand, and a function that gives the values they stand for."""
     random, (data, room, outer) = np.random.default_rng(seed), outputs_of(scheme, shape)
     data.view(np.uint8)[:] = random.integers(0, 256, data.view(np.uint8).shape, np.uint8) & 0xBF  # Never NaN.
     scales = random.uniform(0.5, 4, scale_matrix(scheme, shape)).astype(to_numpy(scheme.scale))
