@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args, get_origin, get_type_hints
 
 from ptxgen.builder.builder import Builder
@@ -47,7 +47,7 @@ def func(
     """Turn a Python function into a device function (`.func`). It is called as before, with the builder first.
 
     Registers and pointers are passed on the device. One copy of the function is built for each combination of their
-    types and of the other arguments' values. It cannot call itself.
+    types and of the other arguments' values. One that calls itself needs a return annotation.
     """
     signature = inspect.signature(function)
 
@@ -61,11 +61,15 @@ def func(
         passed: list[Reg[Any] | Ptr[Any]] = []
         key = (function, *((name, _shape(value, passed)) for name, value in arguments.items()))
         if key not in unit.callees:
-            unit.callees[key] = None
+            unit.callees[key] = name = unit.numbered(require_identifier(function.__name__, "a function") + "$")
             with emitter.paused():
-                unit.callees[key] = _build(unit, function, signature, arguments)
-        if (callee := unit.callees[key]) is None:
-            raise BuildError(f"{function.__name__} calls itself, which a device function cannot; write a loop.")
+                built = _build(unit, name, function, signature, arguments)
+            if unit.callees[key] not in (name, built):
+                raise BuildError(f"{function.__name__} is recursive, so it must return just what its annotation says.")
+            unit.callees[key] = built
+        elif isinstance(unit.callees[key], str):  # It is still being built.
+            unit.callees[key] = _declared(unit, unit.callees[key], function, passed)
+        callee = unit.callees[key]
         sources = nodes.Arguments(tuple(_send(emitter, value) for value in passed))
         names = [emitter.new_name(kind.carrier) for kind in callee.results]
         emitter.emit("call", *[nodes.Arguments(tuple(names))] * bool(names), callee.name, *[sources] * bool(passed))
@@ -101,8 +105,28 @@ def _shape(value: Any, passed: list[Reg[Any] | Ptr[Any]]) -> Any:
         raise BuildError(f"A device function cannot take a {type(value).__name__}; pass a tuple.") from None
 
 
+def _registers(prefix: str, kinds: Iterable[_Kind]) -> tuple[nodes.Variable, ...]:
+    return tuple(nodes.Variable("reg", str(kind.carrier), f"{prefix}{i}") for i, kind in enumerate(kinds))
+
+
+def _declared(unit: Unit, name: str, function: Callable[..., Any], passed: list[Reg[Any] | Ptr[Any]]) -> _Callee:
+    """Declare a function that is called before it is finished, with the results that its annotation gives."""
+    hint = _hints(function).get("return")
+    is_tuple = get_origin(hint) is tuple
+    parts = get_args(hint) if is_tuple else () if hint is type(None) else (hint,)
+    if not all(get_origin(part) is Reg and get_args(part)[0] in TYPES.values() for part in parts):
+        raise BuildError(
+            f"{function.__name__} calls itself, so its result must be known ahead: annotate it as None, as a register "
+            "such as Reg[u32], or as a tuple of those."
+        )
+    kinds = [_Kind(get_args(part)[0]) for part in parts]
+    params = _registers("%arg", map(_Kind.of, passed))
+    unit.functions.append(nodes.Function("func", name, params, None, _registers("%result", kinds)))
+    return _Callee(name, kinds, is_tuple)
+
+
 def _build(
-    unit: Unit, function: Callable[..., Any], signature: inspect.Signature, arguments: dict[str, Any]
+    unit: Unit, name: str, function: Callable[..., Any], signature: inspect.Signature, arguments: dict[str, Any]
 ) -> _Callee:
     emitter = Emitter(unit)
     params: list[nodes.Variable] = []
@@ -127,12 +151,11 @@ def _build(
     if values and builder._returns_early:
         raise BuildError(f"k.ret would leave {function.__name__} without its result; use k.var and `with k.block`.")
     kinds = [_Kind.of(value) for value in values]
-    results = [nodes.Variable("reg", str(kind.carrier), f"%result{i}") for i, kind in enumerate(kinds)]
+    results = _registers("%result", kinds)
     for result, value in zip(results, values, strict=True):
         emitter.emit(f"mov.{result.type}", result.name, _send(emitter, value))
     builder.ret()
-    name = unit.numbered(require_identifier(function.__name__, "a function") + "$")
-    unit.functions.append(nodes.Function("func", name, tuple(params), emitter.close(), tuple(results)))
+    unit.functions.append(nodes.Function("func", name, tuple(params), emitter.close(), results))
     return _Callee(name, kinds, isinstance(returned, list | tuple))
 
 

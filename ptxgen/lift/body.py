@@ -206,7 +206,7 @@ class Body:
                 calls.register(calls.operand(x, web.type), web.type).text
                 for x, web in zip(op.sources, self.outputs, strict=True)
             ]
-            self._add(f"return {', '.join(values)}")
+            self._add(f"return ({', '.join(values)})" if values[1:] else f"return {values[0]}")
             return
         value = None if op.guard and not results else calls.value(op)
         when = {"when": calls.condition(op.guard)} if op.guard else {}

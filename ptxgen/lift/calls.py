@@ -44,6 +44,8 @@ _BY_KIND = {
     "unsigned": _ORDERS | {"div": "//", "rem": "%"},
     "float": _ORDERS | {"add.rn": "+", "sub.rn": "-", "mul.rn": "*", "div.rn": "/", "setp.neu": "!="},
 }
+_CONVERTED_ALREADY = (("cvta.to", "global", "global"), ("cvta", "generic", "param"))
+"""The builder converts a `Ptr` argument and a `TensorMap` itself: the instruction, the pointer's space and its own."""
 _MOVING = ("ld", "st", "ldu")
 
 
@@ -59,9 +61,8 @@ def _options(name: str, form: Form, qualifiers: tuple[str, ...]) -> tuple[dict[s
             found.setdefault(keyword, []).append(value)
             if keyword == "types" or (not place.by and word != place.default):
                 needed.add(keyword)
-    return {key: values[0] if len(values) == 1 else tuple(values) for key, values in found.items()}, frozenset(
-        found.keys() - needed
-    )
+    options = {key: values[0] if len(values) == 1 else tuple(values) for key, values in found.items()}
+    return options, frozenset(found.keys() - needed)
 
 
 def _meaning(variant: Variant) -> tuple[object, ...]:
@@ -162,6 +163,7 @@ class Calls(Writer):
         return binary(self.register(a, type_), symbol, right)
 
     def _operator(self, op: Operation, head: str, type_: Type) -> Expression | None:
+        """Return an instruction as Python operators, if they give its bits. `head` is its spelling less the type."""
         assert op.variant
         slots = list(op.variant.sources.values())
         if not all(isinstance(slot, Value) for slot in slots) or type_.lanes > 1 or type_.bits in (8, 128):
@@ -177,10 +179,9 @@ class Calls(Writer):
             return self._binary(operands[0], symbol, operands[1], type_)
         if head == "selp":
             type_ = self._result_type(op, type_)
-            first = (self.register if all(isinstance(x, Bits) for x in operands[:2]) else self.number)(
-                operands[0], type_
-            )
-            return self.call("selp", first, self.number(operands[1], type_), self.register(operands[2], pred))
+            a, b, condition = operands
+            first = self.register(a, type_) if isinstance(b, Bits) else self.number(a, type_)
+            return self.call("selp", first, self.number(b, type_), self.register(condition, pred))
         if head == "neg":
             return minus(self.register(operands[0], type_))
         if type_.kind == "float":
@@ -194,18 +195,14 @@ class Calls(Writer):
             return self._binary(operands[0], _SIGNLESS[head], operands[1], signless)
         if head == "not":
             return inverse(self.register(operands[0], signless))
-        if head not in ("shl", "shr"):
-            return None
-        shifted = self.register(
-            operands[0], signless if head == "shl" else type_ if is_integer(type_) else unsigned(type_.bits)
-        )
-        result = binary(shifted, "<<" if head == "shl" else ">>", self.number(operands[1], u32))
-        places_ = operands[1]
-        return (
-            evolve(result, scaled=(shifted, 1 << places_.bits))
-            if head == "shl" and isinstance(places_, Bits) and places_.bits < 8
-            else result
-        )
+        if head == "shr":
+            shifted = self.register(operands[0], type_ if is_integer(type_) else unsigned(type_.bits))
+            return binary(shifted, ">>", self.number(operands[1], u32))
+        if head == "shl":
+            shifted, amount = self.register(operands[0], signless), operands[1]
+            scaled = (shifted, 1 << amount.bits) if isinstance(amount, Bits) and 0 <= amount.bits < 8 else None
+            return evolve(binary(shifted, "<<", self.number(amount, u32)), scaled=scaled)
+        return None
 
     def _product(self, op: Operation, head: str, type_: Type, operands: Sequence[Operand]) -> Expression | None:
         a, b, *addend = operands
@@ -223,23 +220,14 @@ class Calls(Writer):
 
     def _of_address(self, op: Operation) -> Expression:
         assert op.variant
-        space, source = (
-            next(filter(None, map(space_of, op.variant.qualifiers)), "generic"),
-            self.operand(op.sources[0], u64),
-        )
+        space = next(filter(None, map(space_of, op.variant.qualifiers)), "generic")
+        source = self.operand(op.sources[0], u64)
         own = source.value.space if isinstance(source, Expression) and isinstance(source.value, Ptr) else None
-        if isinstance(source, Expression) and (op.name, own, space) in (
-            ("cvta.to", "global", "global"),
-            ("cvta", "generic", "param"),
-        ):
-            return source  # The builder has converted this argument already.
-        given = (
-            "generic"
-            if op.name in ("cvta.to", "isspacep")
-            else "shared"
-            if own == "shared" and op.name != "cvta" and space != "generic"
-            else space
-        )
+        if isinstance(source, Expression) and (op.name, own, space) in _CONVERTED_ALREADY:
+            return source
+        given = "generic" if op.name in ("cvta.to", "isspacep") else space
+        if op.name in ("mapa", "getctarank") and (own, space) == ("shared", "shared::cluster"):
+            given = "shared"
         pointer = self.pointer(source, given, None, 0, afresh=False)
         if op.name == "cvta":
             return self.call("cvta", pointer)
@@ -256,7 +244,8 @@ class Calls(Writer):
         """Return the call of the table's method that emits this very instruction, or None if no call does.
 
         The shortest call is tried first: with the qualifiers that the operands imply left out, numbers for constants,
-        and pointers that remember their arrays.
+        and pointers that remember their arrays. An explicit call names every qualifier, and a blunt one passes
+        registers of the exact types and fresh pointers.
         """
         variant = op.variant
         if not variant or variant.name not in _METHODS:

@@ -75,7 +75,10 @@ def _past_empty(block: Block) -> Block:
 
 
 def in_order(entry: Block) -> list[Block]:
-    """Return the reachable blocks in reverse postorder, which keeps to the order of the text where it can."""
+    """Return the reachable blocks in reverse postorder, which keeps to the order of the text where it can.
+
+    The block that returns comes last, even after those that trap, since Python's `return` cannot stand in a `with`.
+    """
     finished, seen = [], {entry}
     stack = [(entry, sorted(entry.successors, key=lambda block: block.position))]
     while stack:
@@ -85,7 +88,7 @@ def in_order(entry: Block) -> list[Block]:
         elif (successor := pending.pop()) not in seen:
             seen.add(successor)
             stack.append((successor, sorted(successor.successors, key=lambda block: block.position)))
-    return finished[::-1]
+    return sorted(reversed(finished), key=lambda block: any(op.name == "output" for op in block.operations[:1]))
 
 
 def find_loops(blocks: Sequence[Block]) -> tuple[dict[Block, set[Block]], list[Block]]:

@@ -26,6 +26,7 @@ from ptxgen.isa.types import TYPES, Type, b8, f32, f64, is_integer, u32, u64
 from ptxgen.lift.body import Body, Line, without_unused
 from ptxgen.lift.calls import Calls
 from ptxgen.lift.expressions import Bits, Expression, Writer, bits_of, constant, listed, unsigned
+from ptxgen.lift.linking import function_addresses, reachable
 from ptxgen.lift.operations import Names, Operation
 
 _WIDTH = 120
@@ -59,16 +60,18 @@ class _Module:
     def __init__(self, program: Program, kernels: Sequence[nodes.Function], shared: int | None) -> None:
         self._program, self._kernels, self._names = program, kernels, Names()
         self._shared = program.manifest.dynamic_shared if shared is None and program.manifest else shared
-        self._callees: dict[str, _Callee | None] = {}
+        self._callees: dict[str, _Callee] = {}
         self._definitions: list[str] = []
         self._has_own_kernel = any(kernel.name == "kernel" for kernel in kernels)
         reached = {
             item.name: item
             for kernel in kernels
-            for item in program.reachable(kernel)
+            for item in reachable(program, kernel)
             if isinstance(item, nodes.Function)
         }
-        self._titles = {name: name if name == "kernel" else self._names.new(name) for name in reached}
+        self._titles = {
+            name: name if name == "kernel" and self._has_own_kernel else self._names.new(name) for name in reached
+        }
 
     def text(self) -> str:
         for kernel in self._kernels:
@@ -98,7 +101,7 @@ class _Module:
     def _variables(self, function: nodes.Function) -> list[nodes.Variable]:
         """Return the variables in memory that a function or its callees name, without the callees' local ones."""
         own = {id(statement) for statement, _ in walk(self._program.scope, function)}
-        found = [item for item in self._program.reachable(function) if isinstance(item, nodes.Variable)]
+        found = [item for item in reachable(self._program, function) if isinstance(item, nodes.Variable)]
         return [v for v in found if v.space != "param" and (v.space != "local" or id(v) in own)]
 
     def _builder(self) -> Builder:
@@ -141,10 +144,7 @@ class _Module:
 
     def _function(self, function: nodes.Function) -> _Callee:
         if function.name in self._callees:
-            if (callee := self._callees[function.name]) is None:
-                raise UnsupportedError(f"{function.name} is recursive, which the builder's functions cannot be.")
-            return callee
-        self._callees[function.name] = None
+            return self._callees[function.name]
         names, builder, variables = Names(self._names), self._builder(), self._variables(function)
         symbols = {id(variable): names.new(_short(variable.name)) for variable in variables}
         body, parameters = Body(self._program, function, symbols, names), []
@@ -156,16 +156,16 @@ class _Module:
             title, address = symbols[id(variable)], fresh(builder._emitter, u32 if variable.space == "shared" else u64)
             body.known[title] = Expression(title, Ptr(b8, variable.space, address))
             parameters.append(f"{title}: Ptr[b8]")
+        outputs = [web.type for web in body.outputs]
+        callee = _Callee(self._titles[function.name], [web.type for web in body.inputs], passed, outputs)
+        self._callees[function.name] = callee
         own = [variable for variable in variables if variable.space == "local"]
         lines = self._declarations(builder, body, own, symbols, Uses(self._program, function))
         lines += body.write(builder, lambda calls, op: self._call(calls, op, body, symbols))
-        outputs = [web.type for web in body.outputs]
         results = ", ".join(f"Reg[{type_}]" for type_ in outputs) or "None"
         self._define(
             "@func", self._titles[function.name], parameters, f"tuple[{results}]" if outputs[1:] else results, lines
         )
-        callee = _Callee(self._titles[function.name], [web.type for web in body.inputs], passed, outputs)
-        self._callees[function.name] = callee
         return callee
 
     def _call(self, calls: Calls, op: Operation, body: Body, symbols: dict[int, str]) -> Expression:
@@ -217,12 +217,9 @@ class _Module:
             return writer.call(name, constant(element), constant(size // width), **options)
         data = bytearray(size)
         for position, value in values:
-            if isinstance(value, Reference):
-                raise UnsupportedError(
-                    f"{variable.name} starts with the address of {value.name}, which the builder cannot write."
-                )
+            number = self._resolved(variable, value) if isinstance(value, Reference) else value
             start = position * declared.bits // 8
-            data[start : start + declared.bits // 8] = bits_of(value, declared).bits.to_bytes(
+            data[start : start + declared.bits // 8] = bits_of(number, declared).bits.to_bytes(
                 declared.bits // 8, "little"
             )
         words = [int.from_bytes(data[start : start + width], "little") for start in range(0, size, width)]
@@ -231,6 +228,13 @@ class _Module:
         return writer.call(
             name, constant(element), listed(writer.number(Bits(word), element) for word in words), **options
         )
+
+    def _resolved(self, variable: nodes.Variable, reference: Reference) -> int:
+        if (address := function_addresses(self._program).get(reference.name)) is None:
+            raise UnsupportedError(
+                f"{variable.name} starts with the address of {reference.name}, which the builder cannot write."
+            )
+        return reference.select(address)
 
     def _define(self, decorator: str, name: str, parameters: Sequence[str], result: str, lines: Sequence[Line]) -> None:
         parameters = ["k: Builder", *parameters]

@@ -20,6 +20,7 @@ from ptxgen.isa.forms import Variant
 from ptxgen.isa.operands import Either, Name, Slot, Value, Values
 from ptxgen.isa.table import find
 from ptxgen.isa.types import TYPES, Type, b32, b64, pred, sized
+from ptxgen.lift.linking import function_addresses
 
 _IMPORTED = "WARP_SZ k math ptxgen kernel func Annotated Builder Ptr Reg Struct TensorMap".split()
 _RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *TYPES, *_IMPORTED])
@@ -107,6 +108,17 @@ class Words(NamedTuple):
     bits: int
 
 
+def _word_layout(param: nodes.Variable) -> tuple[Type, int]:
+    """Return the type and the number of the registers that stand for a parameter."""
+    is_scalar = param.space == "reg" or (not param.dims and param.vector == 1)
+    type_ = TYPES[param.type] if is_scalar else b64 if param.alignment >= 8 else b32
+    return type_, param.vector if is_scalar else -(-param.nbytes * 8 // type_.bits)
+
+
+def _widths(params: Sequence[nodes.Variable]) -> list[int]:
+    return [type_.bits for type_, count in map(_word_layout, params) for _ in range(count)]
+
+
 class Flattener:
     """Turns a function into `operations`. `symbols` names the variables and functions, by their declarations' ids.
 
@@ -114,6 +126,7 @@ class Flattener:
     """
 
     def __init__(self, program: Program, function: nodes.Function, symbols: dict[int, str], names: Names) -> None:
+        self._addresses = function_addresses(program)
         self._program, self._symbols, self._names = program, symbols, names
         self._registers: dict[tuple[int, str], str] = {}
         self._words: dict[int, Words] = {}
@@ -153,10 +166,8 @@ class Flattener:
 
     def _words_of(self, param: nodes.Variable) -> Words:
         if id(param) not in self._words:
-            is_scalar = not param.dims and param.vector == 1
-            type_ = TYPES[param.type] if is_scalar else b64 if param.alignment >= 8 else b32
+            type_, count = _word_layout(param)
             like = re.sub(r".*_param_(?=\d)", "arg", param.name)
-            count = -(-param.nbytes * 8 // type_.bits)
             self._words[id(param)] = Words(tuple(self.register(like, type_) for _ in range(count)), type_.bits)
         return self._words[id(param)]
 
@@ -214,7 +225,11 @@ class Flattener:
                 yield Operation("bra", guard=chosen, target=label)
             yield Operation("bra", target=last)
         elif name == "call":
-            yield self._call(operands, scope)
+            yield from self._call(operands, scope)
+        elif name == "mov" and isinstance(operands[1], str) and isinstance(declaration(operands[1]), nodes.Function):
+            if operands[1] not in self._addresses:
+                raise UnsupportedError(f"This takes the address of {operands[1]}, which is no function of this file.")
+            yield move(self.types[result := self._name(str(operands[0]), scope)], result, self._addresses[operands[1]])
         elif variant is None:
             count = int(bool(operands) and not isinstance(operands[0], nodes.Address))
             named = tuple(map(rename, operands))
@@ -282,12 +297,10 @@ class Flattener:
                 yield move(sized("unsigned", type_.bits), field := self.register("field", whole), value)
                 yield operation(f"bfi.b{words.bits}", word, field, word, position, type_.bits)
 
-    def _call(self, operands: tuple[nodes.Operand, ...], scope: Scope) -> Operation:
+    def _call(self, operands: tuple[nodes.Operand, ...], scope: Scope) -> Iterator[Operation]:
         results, name, arguments = split_call(operands)
         callee = (scope.find(name) or Symbol("", "")).declaration
-        if not isinstance(callee, nodes.Function):
-            raise UnsupportedError("This calls through a pointer, which the builder cannot do.")
-        if callee.body is None and name not in SYSTEM_CALLS:
+        if isinstance(callee, nodes.Function) and callee.body is None and name not in SYSTEM_CALLS:
             raise UnsupportedError(f"{name} is not defined in this file; link it in before lifting.")
 
         def registers(items: Sequence[nodes.Operand]) -> Iterator[nodes.Operand]:
@@ -298,7 +311,20 @@ class Flattener:
                 else:
                     yield from _items(renamed(item, lambda name: self._name(name, scope)))
 
-        return Operation("call", tuple(registers(results)), tuple(registers(arguments)), target=name)
+        written, read = tuple(registers(results)), tuple(registers(arguments))
+        if isinstance(callee, nodes.Function):
+            yield Operation("call", written, read, target=name)
+            return
+        shape = [[self.types[x].bits if isinstance(x, str) else 32 for x in each] for each in (written, read)]
+        done = self._names.new("called")
+        for candidate, address in self._addresses.items():
+            function = (self._program.scope.find(candidate) or Symbol("", "")).declaration
+            if isinstance(function, nodes.Function) and [_widths(function.results), _widths(function.params)] == shape:
+                yield operation("setp.ne.u64", other := self.register("other", pred), self._name(name, scope), address)
+                yield Operation("bra", guard=other, target=other)
+                yield Operation("call", written, read, target=candidate)
+                yield from (Operation("bra", target=done), Operation("label", target=other))
+        yield from (Operation("trap", variant=find("trap")[0]), Operation("label", target=done))
 
 
 def _items(operand: nodes.Operand) -> tuple[nodes.Operand, ...]:

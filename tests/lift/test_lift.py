@@ -143,6 +143,20 @@ def test_structs_are_passed_to_kernels_and_functions():
     assert "s: Annotated[Struct, 8, 4]" in text
 
 
+def test_functions_may_call_each_other_and_be_called_through_pointers():
+    functions = """.func (.reg .b32 d) odd(.reg .b32 n);
+    .func (.reg .b32 d) even(.reg .b32 n) { .reg .pred p; .reg .b32 m;
+    mov.b32 d, 1; setp.eq.u32 p, n, 0; @p ret; sub.u32 m, n, 1; call (d), odd, (m); ret; }
+    .func (.reg .b32 d) odd(.reg .b32 n) { .reg .pred p; .reg .b32 m;
+    mov.b32 d, 0; setp.eq.u32 p, n, 0; @p ret; setp.gt.u32 p, n, 99; @p bra wrong;
+    sub.u32 m, n, 1; call (d), even, (m); ret; wrong: trap; }
+    .global .u64 table[2] = {even, odd};"""
+    body = """and.b32 r0, t, 1; mov.u64 a, table; mad.wide.u32 a, r0, 8, a; ld.global.u64 a, [a]; shr.u32 r1, t, 2;
+    kind: .callprototype (.reg .b32 _) _ (.reg .b32 _); call (x), a, (r1), kind;"""
+    same(module(body, functions))
+    assert assemble(lifted(module(body, functions))[1]).cubin
+
+
 @pytest.mark.parametrize("name", ["class", "kernel", "k", "u32", "a$b", "_x", "math", "__import__"])
 def test_no_name_of_the_ptx_disturbs_the_python(cli, name):
     body = """.reg .b32 k, f32, lambda, %print, $1; .pragma "'); raise SystemExit #";
@@ -168,9 +182,8 @@ def test_an_existing_file_is_replaced_only_when_asked(cli):
 @pytest.mark.parametrize(
     ("body", "before", "reason"),
     [
-        ("call again;", ".func again() { call again; ret; }", "recursive"),
         ("call other;", ".extern .func other();", "not defined in this file"),
-        ("mov.u64 a, other;", ".func other() { ret; }", "takes the address of other"),
+        ("mov.u64 a, other;", ".extern .func other();", "takes the address of other"),
         ("mov.u64 a, v;", ".global .u32 w; .global .u64 v = w;", "starts with the address of w"),
     ],
 )
