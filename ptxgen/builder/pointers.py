@@ -123,7 +123,7 @@ class Ptr(Generic[T]):
         return Ptr(self.element, self.space, base, self._offset, multiple, None, self._demands)
 
     def row(self, index: Reg[u32] | int, pitch: Reg[u32] | int) -> "Ptr[T]":
-        """Return the pointer `index` times `pitch` bytes further on, in one instruction whose product cannot overflow."""
+        """Return the pointer `index` times `pitch` bytes further on, in one instruction that cannot overflow."""
         emitter, address = self._region.emitter, self._base.type
         sources = as_operand(emitter, pitch, u32), as_operand(emitter, index, u32), self._use(emitter)
         base = compute(emitter, address, "mad.wide.u32" if address.bits == 64 else "mad.lo.u32", *sources)

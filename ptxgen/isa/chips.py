@@ -1,4 +1,4 @@
-"""The constants of the speed model. None was measured here."""
+"""Figures of some GPUs, for the speed model. They are published or assumed, and none was measured by this project."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from ptxgen.isa.targets import Target, get_target
 
 @frozen(cache_hash=True)
 class Chip:
-    """Rates are dense peaks at the boost clock, in 10^12 operations a second, with sums in 32 bits."""
+    """One GPU's figures.
+
+    Rates are dense peaks at the boost clock with 32-bit accumulators, in 10^12 operations a second.
+    """
 
     name: str
     target: Target
@@ -21,16 +24,16 @@ class Chip:
     half_rate: float
     int8_rate: float
     fp8_rate: float
-    """Where there is no such MMA, that of the 16-bit ones that stand in for it."""
+    """The rate in fp8 or, on a chip without an fp8 MMA, that of the 16-bit MMAs that replace it."""
     fp4_rate: float
     source: str
     l2_bytes_per_clock: float = 24
-    """Assumed, for each SM while all of them load."""
+    """The assumed bandwidth of L2 for each SM, while all SMs load."""
     warp_mma_part: float = 1
-    """The part of those rates that `mma.sync` reaches."""
+    """The fraction of the peak rates that `mma.sync` reaches."""
 
     def with_sms(self, sms: int) -> "Chip":
-        """A smaller or larger chip of the same design."""
+        """Return a chip of the same design with another number of SMs."""
         rates = "memory_gb_per_s", "half_rate", "int8_rate", "fp8_rate", "fp4_rate"
         return evolve(self, sms=sms, **{name: getattr(self, name) * sms / self.sms for name in rates})
 
@@ -49,17 +52,17 @@ _ROWS: dict[str, tuple[Any, ...]] = {
 CHIPS = {name: Chip(name, get_target(name), *row) for name, row in _ROWS.items()}
 
 SHARED_BYTES_PER_CLOCK = 128
-"""Of an SM: 32 banks of 4 bytes, as the CUDA programming guide has it."""
+"""The bandwidth of an SM's shared memory: 32 banks of 4 bytes, as in the CUDA programming guide."""
 SM_BYTES_PER_CLOCK = 64
-"""Assumed, between one SM and L2."""
+"""The assumed bandwidth between one SM and L2."""
 FMAS_PER_CLOCK = 128
-"""Of an SM in f32, as the CUDA programming guide has it from sm_86 on."""
+"""The f32 multiply-adds of one SM, as the CUDA programming guide gives them from sm_86 on."""
 UNPACKED_PER_CLOCK = 24
 """Assumed: the weights that an SM widens to 16 bits, at three to four instructions each, most at half rate."""
 LATENCY_MICROSECONDS = 0.6
-"""Assumed, of a load from memory."""
+"""The assumed latency of a load from memory."""
 UNHIDDEN_PART = 0.1
-"""Assumed: how much of the times that do not bind adds to the one that does."""
+"""The assumed fraction of the other resources' times that adds to the time of the slowest one."""
 
 
 def get_chip(name: str) -> Chip:
@@ -70,6 +73,6 @@ def get_chip(name: str) -> Chip:
 
 
 def nearest_chip(target: Target) -> Chip:
-    """The figures of the latest that is no later than the target, for that target."""
+    """Return the figures of the newest known chip that is no newer than the target, relabelled for that target."""
     chips = list(CHIPS.values())
     return evolve(next((chip for chip in reversed(chips) if chip.target.sm <= target.sm), chips[0]), target=target)

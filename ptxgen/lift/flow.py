@@ -88,7 +88,8 @@ def in_order(entry: Block) -> list[Block]:
         elif (successor := pending.pop()) not in seen:
             seen.add(successor)
             stack.append((successor, sorted(successor.successors, key=lambda block: block.position)))
-    return sorted(reversed(finished), key=lambda block: any(op.name == "output" for op in block.operations[:1]))
+    finished.reverse()
+    return sorted(finished, key=lambda block: any(op.name == "output" for op in block.operations[:1]))
 
 
 def find_loops(blocks: Sequence[Block]) -> tuple[dict[Block, set[Block]], list[Block]]:

@@ -31,6 +31,8 @@ from ptxgen.lift.operations import Names, Operation
 
 _WIDTH = 120
 _IMPORTS = ("Builder", "Ptr", "Reg", "Struct", "TensorMap", *sorted([*TYPES, "func", "kernel"]))
+_STANDARD_IMPORTS = {"math": "import math", "Annotated": "from typing import Annotated"}
+_MAP_OPTIONS = ("box", "swizzle", "l2_promotion", "steps", "fill", "padded")
 _MOST_ALIGNMENT = 1024
 
 
@@ -59,7 +61,9 @@ def lift(program: Program, entry: str | None = None, shared: int | None = None) 
 class _Module:
     def __init__(self, program: Program, kernels: Sequence[nodes.Function], shared: int | None) -> None:
         self._program, self._kernels, self._names = program, kernels, Names()
-        self._shared = program.manifest.dynamic_shared if shared is None and program.manifest else shared
+        manifest = program.manifest
+        is_sized = manifest and not manifest.shared_at_launch and len(program.module.entries) == 1
+        self._shared = shared or (manifest.dynamic_shared if manifest and is_sized else None)
         self._callees: dict[str, _Callee] = {}
         self._definitions: list[str] = []
         self._has_own_kernel = any(kernel.name == "kernel" for kernel in kernels)
@@ -83,11 +87,7 @@ class _Module:
                 raise
         code = "\n\n\n".join(self._definitions)
         used = set(re.findall(r'(?<![\w."])\w+', code)) - ({"kernel"} if self._has_own_kernel else set())
-        standard = [
-            line
-            for name, line in [("math", "import math"), ("Annotated", "from typing import Annotated")]
-            if name in used
-        ]
+        standard = [line for name, line in _STANDARD_IMPORTS.items() if name in used]
         ours = ["import ptxgen"] * self._has_own_kernel
         ours += [_wrapped(Line(0, f"from ptxgen import ({', '.join(name for name in _IMPORTS if name in used)})"), 0)]
         ours[-1] = ours[-1] if "\n" in ours[-1] else re.sub(r"[()]", "", ours[-1])
@@ -126,11 +126,7 @@ class _Module:
             parameters.append(f"{title}: {annotation}")
             body.known[web.name if web else title] = Expression(title, value)
             if described := argument.tensor_map:
-                options = {
-                    key: getattr(described, key)
-                    for key in ("box", "swizzle", "l2_promotion", "steps", "fill", "padded")
-                }
-                settings = ", ".join(f"{key}={constant(value).text}" for key, value in options.items())
+                settings = ", ".join(f"{key}={constant(getattr(described, key)).text}" for key in _MAP_OPTIONS)
                 lines.append(Line(0, f"k.describe({title}, element={TYPES[described.element]}, {settings})"))
         lines += self._declarations(builder, body, variables, symbols, uses)
         lines += body.write(builder, lambda calls, op: self._call(calls, op, body, symbols))

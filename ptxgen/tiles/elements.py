@@ -18,19 +18,19 @@ _INTEGER_CODES = "s8", "s4", "s2"
 
 
 def element_of(what: Any) -> Element:
-    """From whatever `formats.element_type` takes, or "u4" or "b1"."""
+    """Return the element type for anything that `formats.element_type` takes, or for "u4" or "b1"."""
     if any(what is type_ and type_.kind == "bits" for type_ in TYPES.values()):
         raise BuildError(f"Say what this {what} memory holds: element=bf16, or ptr.view(bf16).")
     return _ONLY_IN_MMA.get(str(what)) or element_type(what)
 
 
 def bits_in_tile(element: Element) -> int:
-    """fp6 takes a byte; narrower elements are packed."""
+    """Return the bits that an element takes in a tile. fp6 takes a byte, and narrower elements are packed."""
     return 8 if element.bits == 6 else element.bits
 
 
 def converted(k: Builder, registers: Sequence[Reg[Any]], count: int, source: Element, to: Element) -> list[Reg[Any]]:
-    """`count` elements. Those of under 32 bits come and go packed in words."""
+    """Return `count` elements converted to the type `to`. Elements under 32 bits are packed in words, in and out."""
     if source == to:
         return list(registers)
     if to.ptx.kind != "float" or source.name in _ONLY_IN_MMA:
@@ -62,6 +62,8 @@ def integer_bias(bits: int, half: Type) -> float:
 
 
 def _small_integers(k: Builder, word: Reg[u32], bits: int, half: Type) -> list[Reg[u32]]:
+    """Convert integers to floats: mask each into the mantissa of a float whose last bit is worth 1, then subtract that.
+    """
     pairs = biased_integers(k, word, bits, half)
     return [k.fma(pair.view(vector(half, 2)), 1.0, -integer_bias(bits, half)).view(u32) for pair in pairs]
 

@@ -12,13 +12,14 @@ from ptxgen.isa.types import Type, bf16x2, e2m1, e4m3x2, e5m2, f16x2, f32, u32
 
 
 def round_to_odd(k: Emits, values: Sequence[Reg[f32]]) -> list[Reg[Any]]:
-    """f32 as pairs of bf16 whose last bit is set if any were dropped, so that rounding them again is still right."""
+    """Return f32 values as pairs of bf16, with the last bit set if any was dropped, so that a second rounding is right.
+    """
     sticky = [k.lop3(bits, bits + 0xFFFF, 0x10000, 0xF8).view(f32) for bits in (value.view(u32) for value in values)]
     return [k.cvt(bf16x2, high, low, rounding="rz") for low, high in pairs(sticky)]
 
 
 def to_bf16(k: Emits, values: Sequence[Reg[f32]]) -> list[Reg[Any]]:
-    """As pairs, to nearest even."""
+    """Return the values as pairs of bf16, rounded to nearest even."""
     rounded = []
     for value in values:
         bits = value.view(u32)
@@ -27,7 +28,8 @@ def to_bf16(k: Emits, values: Sequence[Reg[f32]]) -> list[Reg[Any]]:
 
 
 def to_narrow(k: Emits, values: Sequence[Reg[Any]], to: Type, *, nans_are_positive: bool) -> list[Word]:
-    """To nearest even, saturating. NaN becomes the largest positive code."""
+    """Return the words of the values' codes, rounded to nearest even and saturated. NaN gets the largest positive code.
+    """
     narrow, type_ = FORMATS[to], values[0].type
     stride = type_.element.bits // 8
     if not nans_are_positive:
@@ -77,7 +79,7 @@ def _positive_nans(k: Emits, value: Reg[Any], narrow: Format) -> Reg[Any]:
 
 
 def _magnitude(k: Emits, value: Reg[Any], narrow: Format) -> Reg[Any]:
-    """Saturated, with NaN as the number that its code would be."""
+    """Return a value's saturated magnitude. A NaN becomes the number that its code would have if that were finite."""
     if not narrow.has_nan:
         return k.min(abs(value), narrow.largest)
     stand_in = narrow.value(0x7F)
@@ -87,10 +89,10 @@ def _magnitude(k: Emits, value: Reg[Any], narrow: Format) -> Reg[Any]:
 
 
 def _code(k: Emits, magnitude: Reg[Any], narrow: Format) -> Word:
-    """In the low bits of each element.
+    """Return the code of each magnitude, in the low bits of its element.
 
     Adding a power of two whose last place is the narrow format's step makes the adder round, and leaves the count of
-    steps in the mantissa. The exponent is then added above it; `offset` rides along and takes out its bias.
+    steps in the mantissa. The exponent is then added above it, and `offset` removes its bias in the same addition.
     """
     type_ = magnitude.type
     wide = FORMATS[type_.element]
@@ -102,7 +104,7 @@ def _code(k: Emits, magnitude: Reg[Any], narrow: Format) -> Word:
 
 
 def _upper_bytes(k: Emits, halves: Sequence[Reg[f16x2]]) -> Word:
-    """The magnitudes as e5m2, which is an f16 rounded to its upper byte. NaN rounds up to 0x80, and is taken back."""
+    """Return the magnitudes as e5m2, which is an f16 rounded to its upper byte. A NaN's 0x80 is lowered to 0x7F."""
     rounded = []
     for pair in halves:
         bits = k.min(abs(pair), FORMATS[e5m2].largest, nan=True).view(u32)
@@ -112,7 +114,10 @@ def _upper_bytes(k: Emits, halves: Sequence[Reg[f16x2]]) -> Word:
 
 
 def to_ue8m0(k: Emits, values: Sequence[Reg[Any]], *, up: bool) -> list[Word]:
-    """The exponent of each magnitude, saturating. To round up, it is first made a hair less than twice as large."""
+    """Return the saturated exponent of each magnitude.
+
+    To round up, a magnitude is first made just under twice as large.
+    """
     type_ = values[0].type
     stride, top = type_.element.bits // 8, 2.0**127
     doubled = []
