@@ -1,6 +1,7 @@
 """`ptxgen bench --all`."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from ptxgen.diagnostics.scoreboard import report
 from ptxgen.diagnostics.scoreboard.supervising import measure
 from ptxgen.errors import InputError, NoGpuError
 from ptxgen.files import write_files
+
+_LEGEND = "speed is the best peer's time over ours; floor is the time of a copy of the same bytes over ours."
 
 
 def run_scoreboard(settings: report.Settings, output: Path, as_json: bool) -> bool:
@@ -46,11 +49,12 @@ def run_scoreboard(settings: report.Settings, output: Path, as_json: bool) -> bo
     save(complete=False)
     show(_LEGEND if is_timed else f"No GPU is used: results are checked on {settings.device}, and nothing is timed.")
     shown: set[str] = set()
-    for name, _, _ in measure(settings, work, known):
-        save(complete=False)
-        if name not in shown and known.get((name, report.INPUTS, ""), {}).get("finished"):
-            shown.add(name)
-            show(report.line_of(report.row_of(name, known)))
+    with closing(measure(settings, work, known)) as steps:
+        for name, _, _ in steps:
+            save(complete=False)
+            if name not in shown and known.get((name, report.INPUTS, ""), {}).get("finished"):
+                shown.add(name)
+                show(report.line_of(report.row_of(name, known)))
     document = save(complete=True)
     for row in document["cases"]:
         if row["candidates"]:
@@ -60,6 +64,3 @@ def run_scoreboard(settings: report.Settings, output: Path, as_json: bool) -> bo
     failed = sum(bool(report.failures_of(row)) for row in document["cases"])
     say(f"{failed} of {len(document['cases'])} cases failed. The report is {output}.")
     return not failed
-
-
-_LEGEND = "speed is the best peer's time over ours; floor is the time of a copy of the same bytes over ours."

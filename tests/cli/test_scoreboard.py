@@ -127,3 +127,12 @@ def test_at_full_size_each_case_has_its_references_shape():
         contest = case.contest(Maker("meta", 0), *case.arguments)
         first = contest.inputs[0]
         assert contest.checked(contest.ours(first)()).shape == contest.reference(first).shape, case.name
+
+
+@pytest.mark.full
+def test_a_gpu_times_a_small_case_and_its_peer(cli, ptx_gpu):
+    if not torch.cuda.is_available():
+        pytest.skip("it needs a CUDA build of torch")
+    done = cli(f"bench --all --small --only embedding --device {ptx_gpu.name} --json")
+    (row,) = json.loads(done.out)["cases"]
+    assert (done.code, row["speed"] > 0, row["floor_microseconds"] > 0) == (0, True, True)

@@ -26,6 +26,7 @@ class Contest:
         reference: Returns what our first call should, computed by torch from the first input.
         nbytes: The bytes that one call must read and write.
         operations: Its multiplications and additions, where those may bound it.
+        yardsticks: Sides that do like work, and are timed for comparison but do not count as peers.
         checked: Picks from our result what is compared with the reference.
         tolerance: The most that the norm of the error may be, as a fraction of the reference's norm.
         eager: Whether the host's time for a call is measured, and not the GPU's.
@@ -37,6 +38,7 @@ class Contest:
     reference: Callable[[Any], Any]
     nbytes: float = 0
     operations: float = 0
+    yardsticks: Mapping[str, Side] = field(factory=dict)
     checked: Callable[[Any], Any] = field(default=lambda result: restored(result))
     tolerance: float = ROUNDING
     eager: bool = False

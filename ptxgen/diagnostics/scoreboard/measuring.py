@@ -1,6 +1,7 @@
 """The worker process: it checks and times one side of a case at a time, and sends each fact as soon as it has it."""
 
 import os
+import signal
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,9 +11,9 @@ from typing import Any
 
 import torch
 
-from ptxgen.diagnostics.scoreboard import attention, products, rows, timing
+from ptxgen.diagnostics.scoreboard import attention, experts, products, rows, timing
 from ptxgen.diagnostics.scoreboard.cases import Case, Contest, Maker, Side
-from ptxgen.diagnostics.scoreboard.report import CANDIDATE, COPY, INPUTS, OURS, PEER, Facts, Key, Settings
+from ptxgen.diagnostics.scoreboard.report import CANDIDATE, COPY, INPUTS, OURS, PEER, YARDSTICK, Facts, Key, Settings
 from ptxgen.driver.declarations import Constant
 from ptxgen.kernels.launch import Launch
 from ptxgen.ops.launching import Runner, intercepting, runner_for
@@ -24,11 +25,12 @@ _CACHES_OF_INPUT = 3
 
 
 def all_cases(small: bool) -> list[Case]:
-    return [case for module in (products, rows, attention) for case in module.cases(small)]
+    return [case for module in (products, rows, attention, experts) for case in module.cases(small)]
 
 
 def work(pipe: Connection, settings: Settings, known: dict[Key, Facts], cache_folder: str) -> None:
     """Measure what is not yet `known`. An empty `cache_folder` makes each operation take its default kernel."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends this process.
     os.dup2(2, 1)  # What libraries print must stay out of the JSON.
     os.environ.update(PTXGEN_DEVICE=settings.device, PTXGEN_CACHE_DIR=cache_folder)
     Worker(settings, known, pipe.send).run()
@@ -110,8 +112,9 @@ class Worker:
             return
         if contest := self._contest(case):
             self._step((case.name, OURS, ""), partial(self._ours, contest, _reference(contest), None))
-            for name, peer in contest.peers.items():
-                self._step((case.name, PEER, name), partial(self._peer, contest, peer))
+            for role, sides in [(PEER, contest.peers), (YARDSTICK, contest.yardsticks)]:
+                for name, side in sides.items():
+                    self._step((case.name, role, name), partial(self._peer, contest, side))
         self._tell(key, {"finished": True})
 
     def _candidates(self, case: Case) -> None:

@@ -9,7 +9,7 @@ FORMAT = 1
 Key = tuple[str, str, str]
 """A step: its case's name, its role, and the name of its peer or its kernel."""
 Facts = dict[str, Any]
-INPUTS, OURS, PEER, CANDIDATE = "inputs", "ours", "peer", "candidate"
+INPUTS, OURS, PEER, YARDSTICK, CANDIDATE = "inputs", "ours", "peer", "yardstick", "candidate"
 COPY: Key = "", "copy", ""
 """The step that measures the rate of a large copy."""
 
@@ -31,12 +31,11 @@ def row_of(name: str, known: Mapping[Key, Facts]) -> Facts:
     """Return a case's entry in the report. `docs/benchmark.md` lists its keys."""
     inputs, ours = (known.get((name, role, ""), {}) for role in (INPUTS, OURS))
     tolerance, rate = inputs.get("tolerance"), known.get(COPY, {}).get("bytes_per_microsecond")
-    peers = {peer: facts for (case, role, peer), facts in known.items() if (case, role) == (name, PEER)}
-    candidates = [
-        {"kernel": kernel, **_judged(facts, tolerance)}
-        for (case, role, kernel), facts in known.items()
-        if (case, role) == (name, CANDIDATE)
-    ]
+    peers, yardsticks, kernels = (
+        {key[2]: facts for key, facts in known.items() if key[:2] == (name, role)}
+        for role in (PEER, YARDSTICK, CANDIDATE)
+    )
+    candidates = [{"kernel": kernel, **_judged(facts, tolerance)} for kernel, facts in kernels.items()]
     row = {"case": name, **_judged(({"failed": inputs["failed"]} if "failed" in inputs else {}) | ours, tolerance)}
     time, floor = row["microseconds"], inputs["bytes"] / rate if rate and inputs.get("bytes") else None
     best_peer = min((facts["microseconds"] for facts in peers.values() if "microseconds" in facts), default=None)
@@ -46,6 +45,7 @@ def row_of(name: str, known: Mapping[Key, Facts]) -> Facts:
         "floor_microseconds": floor,
         "speed": best_peer / time if best_peer and time and not row["failed"] else None,
         "peers": peers,
+        "yardsticks": yardsticks,
         "default_over_best": times[0] / min(filter(None, times)) if len(times) > 1 and times[0] else None,
         "candidates": candidates,
     }
@@ -74,7 +74,7 @@ def line_of(row: Facts) -> str:
         parts += [f"floor {row['floor_microseconds'] / time:.2f}"] if row["floor_microseconds"] else []
         parts += [f"{row['operations'] / time / 1e6:.0f} TFLOP/s"] if row["operations"] else []
     parts += [] if row["error"] is None else [f"error {row['error']:.1e}"]
-    for peer, facts in row["peers"].items():
+    for peer, facts in (row["peers"] | row["yardsticks"]).items():
         if "microseconds" in facts or "failed" in facts:
             parts.append(f"| {peer} " + (f"{facts['microseconds']:.1f}" if "microseconds" in facts else "left out"))
     return f"{row['case']:<46} " + "  ".join(parts) + (f"\n  FAILED: {row['failed']}" if row["failed"] else "")

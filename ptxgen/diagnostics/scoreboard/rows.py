@@ -178,17 +178,17 @@ def _sample(make: Maker, rows: int, vocabulary: int) -> Contest:
 def _host(make: Maker, name: str) -> Contest:
     """The work is too small to keep a GPU busy."""
     x, w, weight = make.normal(16, 256), make.normal(256, 256), make.normal(256)
-    operand = cache(lambda: ops.quantize(w, "nvfp4") if name == "matmul nvfp4" else w)
-    product = lambda _: partial(ops.matmul, x, operand()), partial(functional.linear, x, w)
-    others = {
-        "rmsnorm": (lambda _: partial(ops.rmsnorm, x, weight), partial(_normed, x, weight)),
-        "per_token_cast": (lambda _: partial(ops.per_token_cast, x), partial(x.to, torch.float8_e4m3fn)),
-    }
-    ours, theirs = others.get(name, product)
-    exact = {"rmsnorm": theirs, "per_token_cast": x.float}.get(name, lambda: x.float() @ restored(operand()).T)
+    theirs, exact = partial(functional.linear, x, w), partial(_normed, x.float(), weight.float())
+    if name == "rmsnorm":
+        ours, theirs = partial(ops.rmsnorm, x, weight), partial(_normed, x, weight)
+    elif name == "per_token_cast":
+        ours, theirs, exact = partial(ops.per_token_cast, x), partial(x.to, torch.float8_e4m3fn), partial(x.float)
+    else:
+        operand = ops.quantize(w, "nvfp4") if name == "matmul nvfp4" else w
+        ours, exact = partial(ops.matmul, x, operand), partial(functional.linear, x.float(), restored(operand))
     return Contest(
         inputs=[x],
-        ours=ours,
+        ours=lambda _: ours,
         peers={"torch": lambda _: theirs},
         reference=lambda _: exact(),
         tolerance=_FP8 if name == "per_token_cast" else ROUNDING,

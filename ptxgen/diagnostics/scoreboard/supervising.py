@@ -2,7 +2,7 @@
 
 import multiprocessing
 import tempfile
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 
 from ptxgen.diagnostics.scoreboard.report import Facts, Key, Settings
@@ -12,7 +12,7 @@ _START_SECONDS = 600
 """For a worker to import torch and open the device."""
 
 
-def measure(settings: Settings, work: Callable[..., None], known: dict[Key, Facts]) -> Iterator[Key]:
+def measure(settings: Settings, work: Callable[..., None], known: dict[Key, Facts]) -> Generator[Key, None, None]:
     """Fill `known` with the facts of each step, and yield the step's key whenever it gains some.
 
     `work` is the worker's function. Where its process dies or a step runs out of time, that step is marked as failed
