@@ -47,7 +47,10 @@ __all__ = [
 
 
 def register_with_torch() -> None:
-    """Define `torch.ops.ptxgen`. That is done already if torch was imported first, or has traced an operation."""
+    """Define `torch.ops.ptxgen`, and let `torch.load` read quantised tensors.
+
+    Both have been done already if torch was imported before this package, or has traced one of its operations.
+    """
     tracing.register()
 
 

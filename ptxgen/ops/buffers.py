@@ -9,7 +9,7 @@ from ptxgen.kernels.cast.plan import scale_matrix, stored_scale_shape
 from ptxgen.layout.scales import PER_WORD
 
 Buffers = tuple[tuple[tuple[int, ...], str], ...]
-"""The shape and the dtype of each."""
+"""The shape and the dtype of each buffer."""
 
 
 def scale_dtype(scheme: Scheme) -> str:
@@ -17,7 +17,7 @@ def scale_dtype(scheme: Scheme) -> str:
 
 
 def buffers_of(scheme: Scheme, shape: tuple[int, ...]) -> Buffers:
-    """The data, the scales and, of two levels, the tensor's scale. fp4 and fp6 are plain bytes, which all can hold."""
+    """Describe the data, the scales and any tensor scale. fp4 and fp6 are uint8, which every array library has."""
     is_bytes = scheme.store == "pairs" or scheme.storage.bits == 6
     data = scheme.data_shape(shape), "uint8" if is_bytes else NAMES[scheme.storage.name].numpy
     scales = stored_scale_shape(scheme, shape), "int32" if scheme.packed_scales else scale_dtype(scheme)
@@ -26,7 +26,7 @@ def buffers_of(scheme: Scheme, shape: tuple[int, ...]) -> Buffers:
 
 
 known_buffers = lru_cache(maxsize=4096)(buffers_of)
-"""For plain numbers; the sizes that torch traces cannot be keys."""
+"""`buffers_of` with a cache, for shapes of plain numbers. The symbolic sizes that torch traces cannot be keys."""
 
 
 def value_shape(scheme: Scheme, data: tuple[int, ...]) -> tuple[int, ...]:

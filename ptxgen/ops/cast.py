@@ -44,10 +44,11 @@ def quantize(
     out: QuantizedTensor | None = None,
     device: Device | str | None = None,
 ) -> QuantizedTensor:
-    """Quantise bf16, f16 or f32 values, or a quantised tensor again. `recipe` and `layout` change the scheme's.
+    """Quantise an array of bf16, f16 or f32, or requantise a quantised tensor, and return a `QuantizedTensor`.
 
-    A calibrated `absmax` stands for the tensor's largest magnitude, or `global_scale` for the scale that comes from
-    it. With a `seed`, values round stochastically. `out` is a tensor of the same scheme and shape to overwrite.
+    `recipe` and `layout` replace those of the scheme. For a scheme with a scale for the whole tensor, a calibrated
+    `absmax` is used in place of the tensor's largest magnitude, or `global_scale` in place of the scale that follows
+    from it. With a `seed`, values round stochastically. `out` is a tensor of the same scheme and shape to overwrite.
     """
     text = scheme if isinstance(scheme, str) else scheme.text if isinstance(scheme, Scheme) else get_scheme(scheme).text
     text += ("" if recipe is None else f",recipe={recipe}") + ("" if layout is None else f",layout={layout}")
@@ -157,7 +158,7 @@ def checked(scheme: Scheme, options: Options) -> Options:
 def dequantize(
     q: QuantizedTensor, *, out_dtype: Any = None, out: Any = None, device: Device | str | None = None
 ) -> Any:
-    """The values that `q` stands for, as `out_dtype`: by default that of `out`, or else float32."""
+    """Return the values that `q` stands for, as `out_dtype`: by default the dtype of `out`, or else float32."""
     require_quantized(q, "q")
     dtype = getattr(out, "dtype", "f32") if out_dtype is None else out_dtype
     if is_traced(q):

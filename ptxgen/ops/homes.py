@@ -1,4 +1,4 @@
-"""Where the caller's arrays live, which decides where an operation runs and what kind its results are."""
+"""Array kinds: ours, NumPy's and torch's. A `home` allocates an operation's buffers and converts its results."""
 
 import math
 import sys
@@ -15,7 +15,7 @@ from ptxgen.runtime.device import Device
 from ptxgen.runtime.select import get_device, requested_name
 
 ALIGNMENT = 16
-"""What the library's kernels ask of an array."""
+"""The alignment in bytes that the library's kernels require of an array."""
 
 
 def _new_array(device: Device, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> Array:
@@ -39,7 +39,7 @@ class OnDevice:
         return x if self.is_usable(device, x) else device.array(x)
 
     def empty(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        """A buffer that is first used on the current stream."""
+        """Allocate a buffer that will first be used on the current stream."""
         array = _new_array(*(described := (device, shape, dtype, math.prod(shape) * dtype.itemsize)))
         device._local.thread.note("empty", array, partial(_new_array, *described))
         return array
@@ -49,13 +49,13 @@ class OnDevice:
         return device._local.thread.stream or 0
 
     def settle(self, device: Device) -> None:
-        """A result has been made that stays on the device."""
+        """Called after a result has been made that stays on the device."""
 
     def give(self, buffer: Any) -> Any:
         return buffer
 
     def adopt(self, device: Device, x: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        """The bytes of `x` as a buffer."""
+        """Return the bytes of `x` as a buffer of that shape and dtype, copied to the device if need be."""
         return (x if isinstance(x, Array) and x.device is device else device.array(x)).view(dtype, shape)
 
 
@@ -123,7 +123,7 @@ def to_torch(values: np.ndarray[Any, Any]) -> Any:
 
 
 def locate(x: Any, device: Device | str | None) -> tuple[Any, Device, OnDevice]:
-    """An input as an array, the device that is to run the operation, and the home of its results."""
+    """Return the input as an array, the device that is to run the operation, and the array kind of its results."""
     if isinstance(x, Array):
         return x, x.device if device is None else get_device(device), ON_DEVICE
     try:
@@ -143,7 +143,7 @@ def locate(x: Any, device: Device | str | None) -> tuple[Any, Device, OnDevice]:
 
 
 def describe(x: Any) -> tuple[tuple[int, ...], Any]:
-    """The shape and the dtype."""
+    """Return an array's shape and NumPy dtype."""
     if isinstance(x, Array | np.ndarray):
         return x.shape, x.dtype
     view = foreign.view_of(x.resolve_neg() if foreign.is_torch(x) else x, foreign.UNORDERED)

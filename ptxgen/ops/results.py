@@ -31,7 +31,7 @@ class Wanted(NamedTuple):
 
 
 class Result:
-    """`stored` is what the kernel writes: the float type, or the scheme if `can_write` says that it can.
+    """An operation's result. `stored` is what its kernel writes: the float type, or a scheme that it `can_write`.
 
     Otherwise it writes f32, and `finish` quantises that. A scale for the whole tensor must be given beforehand.
     """

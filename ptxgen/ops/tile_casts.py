@@ -24,8 +24,9 @@ def per_block_cast(
     out: QuantizedTensor | None = None,
     device: Device | str | None = None,
 ) -> QuantizedTensor:
-    """Give each block of rows and columns a scale; None is all of them. `x` is floats or a `QuantizedTensor`.
+    """Quantise to e4m3 or e2m1 with a scale for each `block` of rows and columns, and return a `QuantizedTensor`.
 
+    `x` is an array or a quantised tensor. None in `block` stands for a whole axis.
     `round_scales` rounds scales up to powers of two. `packed_scales` then stores them as ue8m0, four to an int32.
     `tma_aligned` stores them column by column, each padded to 16 bytes.
     """
@@ -47,11 +48,11 @@ def per_block_cast(
 
 @replayed
 def per_token_cast(x: Any, to: str = "e4m3", *, group: int | None = 128, **options: Any) -> QuantizedTensor:
-    """Give each `group` values of a row a scale, or with None the whole row. The options are `per_block_cast`'s."""
+    """`per_block_cast` with a scale for each `group` values of a row, or with None for each whole row."""
     return per_block_cast(x, to, block=(1, group), **options)
 
 
 @replayed
 def per_channel_cast(x: Any, to: str = "e4m3", *, group: int | None = 128, **options: Any) -> QuantizedTensor:
-    """Give each `group` values of a column a scale, or with None the whole column."""
+    """`per_block_cast` with a scale for each `group` values of a column, or with None for each whole column."""
     return per_block_cast(x, to, block=(group, 1), **options)

@@ -43,7 +43,7 @@ def buffers(result):
     ("name", "in_torch"),
     [(name, in_torch) for name in CALLS for in_torch in (False, True) if (name, in_torch) != ("swiglu", True)],
 )
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_a_replay_gives_the_operations_own_result_for_new_arrays(gpu, monkeypatch, planned, name, in_torch):
     cuda = PosingTorch(gpu, monkeypatch)
     place, read = (cuda.tensor, cuda.read) if in_torch else (gpu.array, lambda array: array.numpy())

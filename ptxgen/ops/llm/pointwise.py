@@ -26,9 +26,10 @@ _TRACED: list[Function] = []
 def elementwise(
     function: Function, *operands: Any, out_dtype: Any = None, out: Any = None, device: Device | str | None = None
 ) -> Any:
-    """`function(k, *values)` for each element of arrays of one shape. An operand may also be a number.
+    """Apply `function(k, *values)` to each element of arrays of one shape, and return the results.
 
-    The function runs when its kernel is built, on registers of f32. The result has the first array's dtype.
+    An operand may also be a number. The function is called while its kernel is built, with the builder and an f32
+    register for each operand. The result has the first array's dtype, or `out_dtype`.
     """
     wanted = Wanted(out_dtype, out=out)
     if not any(map(is_traced, operands)):

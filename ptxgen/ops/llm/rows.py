@@ -34,10 +34,11 @@ def rmsnorm(
     out: Any = None,
     device: Device | str | None = None,
 ) -> Any:
-    """`x / sqrt(mean(x * x) + eps) * weight` along the last axis. With a `residual`, that of the sum, and the sum.
+    """Return `x / sqrt(mean(x * x) + eps) * weight`, with the mean taken along the last axis.
 
-    The result has x's dtype, or is quantised to `out_scheme`, with `global_scale` or `absmax` as for `quantize`.
-    With a `residual`, `out` may be a pair: where the result goes, and where the sum does.
+    With a `residual`, it normalises `x + residual` and returns a pair: the result, and that sum. `out` may then be a
+    pair too. The result has x's dtype or `out_dtype`, or is quantised to `out_scheme`, with `global_scale` or `absmax`
+    as for `quantize`.
     """
     out, total = out if isinstance(out, tuple) and len(out) == 2 and residual is not None else (out, None)
     wanted = Wanted(out_dtype, out_scheme, global_scale, absmax, out)
@@ -103,7 +104,10 @@ def swiglu(
     out: Any = None,
     device: Device | str | None = None,
 ) -> Any:
-    """`silu(gate) * up`, with a result as `rmsnorm` has. Without `up`, they are the halves of each row of `gate`."""
+    """Return `silu(gate) * up`. Without `up`, the first half of each row of `gate` is the gate and the second is up.
+
+    The options for the result's type are those of `rmsnorm`.
+    """
     wanted = Wanted(out_dtype, out_scheme, global_scale, absmax, out)
     if not is_traced(gate):
         return run_swiglu(gate, up, wanted, device)
@@ -151,7 +155,10 @@ def _swiglu(
 
 @replayed
 def embedding(ids: Any, table: Any, *, out: Any = None, device: Device | str | None = None) -> Any:
-    """`table[ids]`, on the table's device. An id that it lacks is refused on the host, and gives zeros on a device."""
+    """Return `table[ids]`, on the table's device.
+
+    An id out of range is refused if `ids` is on the host, and gives a row of zeros if it is on a device.
+    """
     if is_traced(table) or is_traced(ids):
         return tracing.into(out, tracing.trace("embedding", device, ids, table))
     return run_embedding(ids, table, out, device)
