@@ -84,8 +84,8 @@ def test_a_quantised_result_is_the_cast_of_the_f32_one(name, width, scheme, opti
     """`at_once` is None where only a kernel that holds whole rows can do it in one launch."""
     x, other = random(0, 3, width), random(1, *(3,) * (name == "swiglu"), width)
     x[1, 32:64], x[2, 5] = 0, torch.inf if name == "swiglu" and at_once else 90
-    device, operation, casts, cast = simulator(target), getattr(ops, name), [], ops.results.run_quantize
-    monkeypatch.setattr(ops.results, "run_quantize", lambda *arguments: casts.append(1) or cast(*arguments))
+    device, operation, casts, cast = simulator(target), getattr(ops, name), [], ops.results.quantize_into
+    monkeypatch.setattr(ops.results, "quantize_into", lambda *arguments: casts.append(1) or cast(*arguments))
     ours = operation(x, other, out_scheme=scheme, **options, device=device)
     theirs = ops.quantize(operation(x, other, out_dtype=F32, device=device), scheme, **options, device=device)
     for a, b in zip(ours._buffers, theirs._buffers, strict=True):

@@ -7,11 +7,13 @@ from typing import Any, Literal
 from ptxgen.kernels.activations import Activation
 from ptxgen.ops import tracing
 from ptxgen.ops.mixture.running import Experts, Routing, run_moe
+from ptxgen.ops.replays import replayed
 from ptxgen.ops.results import Wanted
 from ptxgen.ops.tracing import DType, Tensor, is_traced, torch_op
 from ptxgen.runtime.device import Device
 
 
+@replayed
 def moe(
     x: Any,
     gate: Any,

@@ -9,12 +9,14 @@ from ptxgen.kernels.activations import Activation
 from ptxgen.ops import tracing
 from ptxgen.ops.call import no_array
 from ptxgen.ops.product.dispatch import Epilogue, grouped_shape, run_matmul
+from ptxgen.ops.replays import replayed
 from ptxgen.ops.results import Wanted
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.ops.tracing import DType, Tensor, is_traced, torch_op
 from ptxgen.runtime.device import Device
 
 
+@replayed
 def grouped_matmul(
     x: Any,
     w: Any,
