@@ -101,6 +101,8 @@ class _Writer:
                 source = self._whole(named[boxes.source])
                 values.append(f"{own}.tensor_map({self._constant(name)}, {source})")
             elif isinstance(value := named[name], int | float | np.number):
+                if value and argument.points_to:  # An address given as a number belongs to this call's array.
+                    raise _UnaccountedError
                 values.append(self._constant(value))
             elif argument.tensor_map:
                 raise _UnaccountedError
