@@ -178,7 +178,7 @@ def restore(call: Call, q: QuantizedTensor, dtype: str, out: Any = None) -> Any:
     if q._scale_stride:  # The kernel reads one tensor scale, so each matrix takes a launch.
         plain = q.with_layout("plain")
         for position in range(q.shape[0]):
-            stacks.store(values, position, restore(call, plain[position], dtype))
+            stacks.store(call.device, values, position, restore(call, plain[position], dtype))
     else:
         launch = dequantize_launch(q.scheme, dtype, q.shape)
         call.run(launch, out=values, **dict(zip(_BUFFERS, q._buffers, strict=False)))

@@ -18,6 +18,7 @@ from ptxgen.layout.scales import ATOM_ROWS
 from ptxgen.ops.buffers import buffers_of
 from ptxgen.ops.homes import ALIGNMENT, describe
 from ptxgen.runtime.array import Array
+from ptxgen.runtime.device import Device
 
 if TYPE_CHECKING:
     from ptxgen.ops.tensor import QuantizedTensor
@@ -120,7 +121,7 @@ def stack(tensors: Sequence["QuantizedTensor"]) -> "QuantizedTensor":
     ]
     for position, tensor in enumerate(tensors):
         for buffer, part in zip(buffers, tensor._buffers, strict=True):
-            store(buffer, position, part)
+            store(first.device, buffer, position, part)
     if scheme.layout == "interleaved":
         buffers[1] = _reshaped(buffers[1], (-1,))
     return _like(first, scheme, shape, *buffers)
@@ -134,15 +135,15 @@ def tensor_scales(q: "QuantizedTensor") -> Any:
     return _taken(q, stored, (*[slice(None)] * (len(stored.shape) - 1), 0))
 
 
-def store(buffer: Any, position: int, part: Any) -> None:
+def store(device: Device, buffer: Any, position: int, part: Any) -> None:
     """Do `buffer[position] = part` for device arrays or torch tensors, broadcasting `part` if it is smaller."""
-    if not isinstance(buffer, Array):
-        buffer[position].copy_(part)
-        return
-    target = buffer.view(buffer.dtype, buffer.shape[1:], position * (buffer.nbytes // buffer.shape[0]))
-    if part.nbytes != target.nbytes:
-        part = buffer.device.array(np.broadcast_to(part.numpy(), target.shape))
-    buffer.device.copy(target, _reshaped(part, target.shape))
+    if isinstance(buffer, Array):
+        target = buffer.view(buffer.dtype, buffer.shape[1:], position * (buffer.nbytes // buffer.shape[0]))
+        part = part if part.nbytes == target.nbytes else device.array(np.broadcast_to(part.numpy(), target.shape))
+    else:
+        target = buffer[position]
+        part = part if part.nbytes == target.nbytes else part.expand(target.shape).contiguous()
+    device.copy(target, _reshaped(part, target.shape))  # Not by torch, which a replay of the call would not see.
 
 
 def _has_whole_atoms(scheme: Scheme, shape: tuple[int, ...]) -> bool:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from ptxgen import Simulator, ops
+from ptxgen import Simulator, get_device, ops
 from ptxgen.errors import InputError
 from ptxgen.kernels.moe import launches
 from ptxgen.kernels.moe.launches import Mixture
@@ -120,6 +120,20 @@ def test_a_graph_follows_the_choices_on_the_device_and_skips_those_of_no_expert(
     backend.copy(arrays[4], chosen), backend.copy(arrays[5], weights)
     graph.launch()
     assert_close(out, expected(x, stacks, chosen % 5, weights))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_repeated_call_on_a_gpu_is_not_planned_again(driver, monkeypatch, tokens):
+    driver.state.sm[0] = 90
+    gpu, stacks = get_device("cuda"), stacks_of(4, 64, 64)
+    arrays, bias = [gpu.array(stack) for stack in stacks], gpu.zeros((4, 64), "f32")
+    for seed in range(3):
+        x, logits = normal(seed, tokens, 64), normal(seed + 5, tokens, 4)
+        if seed == 2:
+            monkeypatch.delattr("ptxgen.ops.mixture.layer.run_moe")
+        found = ops.moe(gpu.array(x), *arrays, logits=gpu.array(logits), top_k=2, up_bias=bias)
+        assert_close(found, expected(x, stacks, *routed(logits, 2)))
 
 
 @pytest.mark.full

@@ -57,6 +57,13 @@ def test_stacks_stack_again_and_are_quantised_again():
     np.testing.assert_array_equal(restored(ops.quantize(own, "int8")), restored(ops.quantize(restored(own), "int8")))
 
 
+def test_a_stack_on_a_gpu_is_restored_rightly_however_often(gpu):
+    part = ops.quantize(gpu.array(experts(2)[0]), "nvfp4")
+    stack = QuantizedTensor.stack([part])
+    for _ in range(3):
+        np.testing.assert_array_equal(restored(stack)[0], restored(part))
+
+
 def test_parts_with_a_scale_for_each_expert_make_a_stack():
     q = ops.quantize(experts(4), "nvfp4,layout=plain")
     factors = np.float32([1, 2, 4])
