@@ -169,6 +169,6 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name in _RUNTIME:
             return getattr(importlib.import_module(f"ptxgen.{_RUNTIME[name]}"), name)
-        if name in ("checkpoints", "formats", "kernels", "layout", "models", "ops", "tiles", "tuning"):
+        if name in ("checkpoints", "formats", "kernels", "layout", "models", "nn", "ops", "tiles", "tuning"):
             return importlib.import_module(f"ptxgen.{name}")
         raise AttributeError(f"module 'ptxgen' has no attribute {name!r}")

@@ -22,6 +22,7 @@ ORDER += [
     "ops",
     "checkpoints",
     "models",
+    "nn",
     "diagnostics",
     "cli",
     "testing",
