@@ -6,7 +6,7 @@ No text of the PTX becomes code. A name is reduced to an identifier that is not 
 import math
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ptxgen.builder.builder import Builder
@@ -130,10 +130,10 @@ class _Module:
                 lines.append(Line(0, f"k.describe({title}, element={TYPES[described.element]}, {settings})"))
         lines += self._declarations(builder, body, variables, symbols, uses)
         lines += body.write(builder, lambda calls, op: self._call(calls, op, body, symbols))
-        keeps_names = titles == [argument.name for argument in arguments]
+        renaming = {argument.name: title for argument, title in zip(arguments, titles, strict=True)}
         keywords = ", ".join(
             f"{key}={constant(value).text}"
-            for key, value in _options(entry, self._titles[entry.name], manifest, keeps_names)
+            for key, value in _options(entry, self._titles[entry.name], manifest, renaming)
         )
         decorator = f"@{'ptxgen.' * self._has_own_kernel}kernel" + f"({keywords})" * bool(keywords)
         self._define(decorator, self._titles[entry.name], parameters, "None", lines)
@@ -242,9 +242,9 @@ class _Module:
 
 
 def _options(
-    entry: nodes.Function, title: str, manifest: Manifest | None, keeps_names: bool
+    entry: nodes.Function, title: str, manifest: Manifest | None, renaming: Mapping[str, str]
 ) -> Iterator[tuple[str, object]]:
-    """Yield the keywords of `@kernel`."""
+    """Yield the keywords of `@kernel`. `renaming` gives each argument's name in the Python."""
     tuning = dict(entry.tuning)
     if title != entry.name:
         yield "name", entry.name
@@ -257,8 +257,8 @@ def _options(
         yield "min_blocks", tuning["minnctapersm"][0]
     if "maxnreg" in tuning:
         yield "max_registers", min(max(tuning["maxnreg"][0], 24), 255)
-    if manifest and manifest.grid and keeps_names:
-        yield "grid", tuple(manifest.grid.texts)
+    if manifest and manifest.grid:
+        yield "grid", tuple(re.sub(r"\w+\b(?!\()", lambda x: renaming.get(x[0], x[0]), t) for t in manifest.grid.texts)
     if manifest and manifest.dependent:
         yield "dependent", True
 

@@ -1,6 +1,5 @@
 """A function's body as one flat list of operations, on registers whose names are unique and legal in Python."""
 
-import builtins
 import itertools
 import keyword
 import re
@@ -23,7 +22,7 @@ from ptxgen.isa.types import TYPES, Type, b32, b64, pred, sized
 from ptxgen.lift.linking import function_addresses
 
 _IMPORTED = "WARP_SZ k math ptxgen kernel func Annotated Builder Ptr Reg Struct TensorMap".split()
-_RESERVED = frozenset([*keyword.kwlist, *dir(builtins), *TYPES, *_IMPORTED])
+_RESERVED = frozenset([*keyword.kwlist, *TYPES, *_IMPORTED])
 
 
 class Names:

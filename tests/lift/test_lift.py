@@ -1,18 +1,21 @@
 """Lifted PTX, built again, must do what the original does."""
 
 import random
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from attrs import evolve
 from support.lifting import lifted
-from support.paths import ROOT, outside
+from support.paths import outside
 from support.probes import FORMS, instance, probe, sample
 
 from ptxgen import Program, Simulator
-from ptxgen.errors import UnsupportedError
+from ptxgen.diagnostics.workloads import WORKLOADS
+from ptxgen.errors import TargetError, UnsupportedError
+from ptxgen.isa.chips import nearest_chip
+from ptxgen.kernels import CATALOGUE
 from ptxgen.runtime.case import Case
-from ptxgen.shipping.reading import read_manifest
 from ptxgen.toolchain.ptxas import assemble
 
 
@@ -64,20 +67,43 @@ def test_every_reference_case_gives_its_answer_with_no_raw_instruction(folder, p
         assert ("k.raw" in text, any(wrong)) == (False, False), path
 
 
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("kernels/*/*.json")), ids=lambda path: f"{path.parent.name}-{path.stem}"
-)
-@pytest.mark.sweep(50)
-def test_a_golden_kernel_keeps_its_manifest_and_assembles(path):
-    original = read_manifest(path).program()
-    text, program = lifted(original)
-    assert "k.raw" not in text
-    before, after = (
-        (m.entry, m.block, m.cluster, m.grid, m.dynamic_shared, [(a.type, a.tensor_map) for a in m.arguments])
-        for m in (original.manifest, program.manifest)
+@pytest.mark.parametrize("name", sorted(CATALOGUE))
+@pytest.mark.sweep(20)
+def test_a_library_kernel_keeps_its_result_and_its_manifest(monkeypatch, name):
+    """The kernels take turns among the targets."""
+
+    def load_lifted(original):
+        text, program = lifted(original)
+        assert "k.raw" not in text
+        before, after = (
+            (m.entry, m.block, m.cluster, m.dynamic_shared, m.dependent, [(a.type, a.tensor_map) for a in m.arguments])
+            for m in (original.manifest, program.manifest)
+        )
+        assert before == after
+        loaded.append(program)
+        return load(evolve(program, manifest=original.manifest))
+
+    loaded, kernel, workload = [], CATALOGUE[name], WORKLOADS[name]
+    targets = ["sm_80", "sm_90a", "sm_100a", "sm_120a"] * 2
+    for target in targets[sorted(CATALOGUE).index(name) % 4 :]:
+        with suppress(TargetError):
+            sim = Simulator(kernel.build(target).target, sums="fast")
+            break
+    trial = workload.job(kernel, nearest_chip(sim.target), kernel.defaults, workload.to_try).trial(sim.target)
+    load = sim.load
+    monkeypatch.setattr(sim, "load", load_lifted)
+    assert trial.against_host(trial.run(sim)) is None
+    assert loaded
+
+
+def test_a_manifest_beside_the_ptx_gives_types_and_the_grid(cli):
+    Path("mine.py").write_text(
+        "from ptxgen import *\n@kernel(block=32, grid='cdiv(k, 32)')\n"
+        "def mine(b, x: Ptr[f16], k: Reg[u32]):\n    b.st(x + k, b.ld(b.shared(f16, 8, dynamic=True)))\n"
     )
-    assert before == after
-    assert assemble(program).cubin
+    assert cli("gen mine.py:mine -t sm_80 -o mine.ptx").code == 0
+    text = cli("lift mine.ptx").out
+    assert all(part in text for part in ("x: Ptr[f16]", 'grid=("cdiv(k_1, 32)"', "k.shared(b8, 16,")), text
 
 
 @pytest.mark.parametrize("seed", range(160))
