@@ -41,10 +41,12 @@ bench: .venv/has-dev
 	$(BIN)/python tools/bench_gemm.py
 	$(BIN)/python tools/bench_convert.py
 	$(BIN)/python tools/bench_casts.py
+	$(BIN)/python tools/bench_roof.py
 	$(BIN)/python tools/bench_llm.py
 	$(BIN)/python tools/bench_builder.py
 	$(BIN)/python tools/bench_sim.py
 	$(BIN)/python tools/bench_launch.py
+	$(BIN)/python tools/bench_host.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

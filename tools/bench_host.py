@@ -62,7 +62,10 @@ def main(folder: Path) -> None:
     print("| Operation | On tensors | On `Array`s | torch's own |\n|---|---|---|---|")
     for name, on_tensors, on_arrays, peer in zip(theirs, tensors, arrays, peers, strict=True):
         print(f"| {name} | {_microseconds(on_tensors):.1f} | {_microseconds(on_arrays):.1f} | {peer:.1f} |", flush=True)
-    print("In microseconds of one thread, with the allocation of the result.")
+    x, unreplayed = device.empty((16, 256), "bf16"), cast(Any, ops.matmul).__wrapped__
+    print(
+        f"In microseconds of one thread. A matmul that is not replayed: {_microseconds(lambda: unreplayed(x, x)):.0f}."
+    )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import stand_in
 
-from ptxgen import Builder, Ptr, Reg, f32, get_device, kernel, ops, u32
+from ptxgen import Builder, Ptr, Reg, f32, get_device, kernel, u32
 
 LAUNCHES = 100_000
 
@@ -68,11 +68,9 @@ def main(folder: Path) -> None:
     program = six.build(device.target)
     function, (out, x, y, z) = device.load(program), (device.empty(1024, "f32") for _ in range(4))
     prepared = function.prepare(out, x, y, z, 0.5, 1024, grid=8)
-    q = ops.quantize(device.empty((256, 256), "bf16"), "nvfp4")
     ours = {
         "ptxgen, prepared": lambda: prepared(),
         "ptxgen, checked": lambda: function.launch(out, x, y, z, 0.5, 1024, grid=8),
-        "ptxgen, ops.matmul": lambda: ops.matmul(q, q),
     }
     cases = nvidias(program.ptx) | ours
     rounds = [[timeit.timeit(work, number=5000) / 5000 for work in cases.values()] for _ in range(30)]

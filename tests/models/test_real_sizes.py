@@ -95,7 +95,7 @@ def test_at_those_shapes_nothing_spills_and_32_tokens_or_one_read_each_weight_on
         assert not {"dequantize", "pad_rows", "relayout_scales"} & {program.manifest.entry for program in launched}
         assert sum(program.manifest.entry.startswith(("gem", "ffn")) for program in launched) == len(products) == 5
         assert_no_spills(launched)
-    assert len(launched) == 5 + 3
+    assert [program.manifest.entry for program in launched[1:6]] == ["gemv", "attention_decode", "gemv", "gemv", "gemv"]
     model.feed([0] * 2048)
     assert_no_spills(launched)
 
