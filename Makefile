@@ -39,6 +39,7 @@ docs: .venv/has-docs
 
 bench: .venv/has-dev
 	$(BIN)/python tools/bench_gemm.py
+	$(BIN)/python tools/bench_gemv.py
 	$(BIN)/python tools/bench_convert.py
 	$(BIN)/python tools/bench_casts.py
 	$(BIN)/python tools/bench_roof.py

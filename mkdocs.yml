@@ -40,6 +40,8 @@ nav:
       - conversions.md
       - lifting.md
       - tiles.md
+      - hopper.md
+      - blackwell.md
   - Running:
       - devices.md
       - interop.md
@@ -53,8 +55,10 @@ nav:
       - formats.md
       - checkpoints.md
       - gemm.md
+      - gemv.md
       - experts.md
       - llm-kernels.md
+      - attention.md
       - models.md
       - kernels.md
       - benchmark.md

@@ -26,6 +26,11 @@ def sim(ptx_simulator):
     return ptxgen.Simulator(ptx_simulator.target, sanitize=True)
 
 
+@pytest.fixture(scope="session")
+def fp4_device(fp4_device, sim):
+    return sim if isinstance(fp4_device, ptxgen.Simulator) else fp4_device
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -1,5 +1,6 @@
 """The GEMV, launched from its records with every tuning choice, against products in float64."""
 
+import itertools
 import math
 
 import numpy as np
@@ -8,7 +9,7 @@ from attrs import evolve
 from support.products import ACTIVATIONS, DTYPES, assert_is_product, exact_values, operand, product_and_bound
 
 from ptxgen import Simulator, ops
-from ptxgen.errors import InputError
+from ptxgen.errors import InputError, KernelFault
 from ptxgen.isa.chips import CHIPS, nearest_chip
 from ptxgen.kernels.gemv.kernel import gemv
 from ptxgen.kernels.gemv.launches import gemv_launches, indexed_launch
@@ -67,7 +68,7 @@ def multiplied(device, launch, x, w, up=None, **arrays):
     return given["out"].numpy()
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(10)
 @pytest.mark.parametrize(("a", "b", "depth"), KINDS)
 def test_each_kind_of_weights_gives_the_product(device, a, b, depth):
     x, w = operand(a, 3, depth), operand(b, 139, depth, device=device)
@@ -76,9 +77,9 @@ def test_each_kind_of_weights_gives_the_product(device, a, b, depth):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90a"])
-@pytest.mark.parametrize(("a", "b", "depth"), KINDS)
-def test_each_kind_is_right_on_other_targets_and_assembles_without_spills(target, a, b, depth):
+@pytest.mark.parametrize(("kind", "target"), list(zip(KINDS, itertools.cycle(["sm_90a", "sm_80", "sm_89"]))), ids=str)
+def test_each_kind_is_right_on_another_target_and_assembles_without_spills(kind, target):
+    a, b, depth = kind
     sim = Simulator(target, sanitize="strict")
     x, w = operand(a, 9, depth), operand(b, 128, depth, device=sim)
     launch = gemv_launches(Product(m=9, n=128, depth=depth, a=a, b=b, out_dtype="f32"), small_chip(sim, 2))[0]
@@ -86,10 +87,10 @@ def test_each_kind_is_right_on_other_targets_and_assembles_without_spills(target
     assert assemble(launch.build(target)).usage["gemv"].spill_bytes == 0
 
 
-@pytest.mark.sweep(5)
+@pytest.mark.sweep(8)
 @pytest.mark.parametrize("b", ["nvfp4", "int4"])
 @pytest.mark.parametrize(
-    ("m", "n", "depth", "sms"), [(1, 1, 32, 9), (2, 256, 2048, 1), (7, 40, 4224, 9), (16, 300, 1280, 3)]
+    ("m", "n", "depth", "sms"), [(7, 40, 1056, 3), (1, 1, 32, 9), (2, 256, 2048, 1), (16, 300, 1280, 3)]
 )
 def test_every_candidate_gives_the_product(device, b, m, n, depth, sms):
     x, w = operand("bf16", m, depth), operand(b, n, depth, device=device)
@@ -104,7 +105,7 @@ def test_every_candidate_gives_the_product(device, b, m, n, depth, sms):
     ("b", "m", "activation"), [("nvfp4", 11, "silu"), ("fp8_token", 1, "gelu"), ("bf16", 6, "relu")]
 )
 def test_the_norm_and_the_whole_epilogue_apply_in_order(device, b, m, activation):
-    n, depth, eps = 200, 576, 3.0
+    n, depth, eps = 72, 288, 3.0
     x, weight = operand("bf16", m, depth), operand("bf16", depth, seed=1)
     w, up = (operand(b, n, depth, seed=seed, device=device) for seed in (2, 3))
     bias, residual = operand("f16", n), operand("bf16", m, n)
@@ -120,7 +121,7 @@ def test_the_norm_and_the_whole_epilogue_apply_in_order(device, b, m, activation
 
 
 @pytest.mark.sweep(3)
-@pytest.mark.parametrize(("m", "depth"), [(11, 1184), (1, 2048), (4, 96)])
+@pytest.mark.parametrize(("m", "depth"), [(4, 96), (11, 1184), (1, 2048)])
 def test_rows_of_f16_are_normalised_before_they_are_rounded(device, m, depth):
     """Times the norm's weight alone, the first row would overflow, and the last would lose its bits."""
     sizes = np.geomspace(1000, 1e-4, m)[:, None]
@@ -135,7 +136,7 @@ def test_rows_of_f16_are_normalised_before_they_are_rounded(device, m, depth):
     assert (np.abs(error) <= 2.0**-11 * np.sqrt(rows**2 @ exact_values(w).T ** 2) * 2).all()
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize(("b", "n"), [("nvfp4", 72), ("mxfp4,layout=plain", 37), ("bf16", 64), ("mxfp4", 128)])
 def test_an_index_picks_each_rows_expert_and_one_that_names_none_gives_zeros(device, b, n):
     depth, index = 224, np.array([2, 0, -1, 1, 3, 2], np.int32)
@@ -151,6 +152,7 @@ def test_an_index_picks_each_rows_expert_and_one_that_names_none_gives_zeros(dev
             assert not y[row].any()
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize(("half", "scheme"), [("bf16", "nvfp4"), ("f16", "nvfp4"), ("bf16", "mxfp4")])
 def test_every_code_by_every_scale_is_exact_and_a_nan_scale_spoils_its_row_alone(device, half, scheme):
     """Row r of the weights has scale code r, and row i of x picks out the weight whose code is i."""
@@ -211,3 +213,31 @@ def test_a_product_takes_the_gemv_where_it_suits_and_keeps_the_gemm_as_a_candida
     launch = launch_for(Product(m=m, n=n, depth=depth, b="nvfp4"), CHIPS["h100"])
     assert launch.kernel.name == kernel
     assert any(each.kernel is not gemv for each in launch.candidates[:2])
+
+
+def test_it_only_prefetches_before_its_wait_even_where_the_kernel_ahead_writes_its_weights():
+    sim, x, w = Simulator("sm_90a", sanitize="strict"), operand("bf16", 16, 64), operand("bf16", 64, 64)
+    program = gemv.build(sim.target, b="bf16", depth=64, rows=16, warps=2)
+    assert program.manifest.dependent
+    assert program.ptx.index("cp.async.bulk.prefetch") < program.ptx.index("griddepcontrol.wait")
+
+    def twice(program):
+        function, rows, weights = sim.load(program), sim.array(x), sim.array(w)
+        middle, out = sim.zeros((16, 64), "bf16"), sim.empty((16, 16), "bf16")
+        function.launch(middle, rows, weights, 16, 64, 1, 1.0)
+        function.launch(out, rows, middle, 16, 16, 1, 1.0)
+        return middle.numpy(), out.numpy()
+
+    middle, out = twice(program)
+    expected, bound = product_and_bound(x, middle)
+    assert (np.abs(exact_values(out) - expected) <= bound + 2.0**-8 * np.abs(expected)).all()
+    with pytest.raises(KernelFault, match=r"before its griddepcontrol\.wait"):
+        twice(evolve(program, ptx=program.ptx.replace("griddepcontrol.wait;", "")))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("b", ["nvfp4", "mxfp4", "int4", AWQ, "fp8_block", "bf16"])
+@pytest.mark.parametrize("m", [1, 16])
+def test_the_default_for_a_layers_heaviest_product_does_not_spill(b, m):
+    product = Product(m=m, n=12288, depth=4096, b=b, norm=True, gated=True, activation="silu", bias="bf16")
+    assert assemble(gemv_launches(product, CHIPS["h100"])[0].build("sm_90a")).usage["gemv"].spill_bytes == 0

@@ -7,9 +7,9 @@ from attrs import asdict, evolve
 from ptxgen.ir.grid import Grid
 from ptxgen.isa.chips import Chip
 from ptxgen.isa.table import exists_on
-from ptxgen.kernels.gemm.kinds import HALVES
+from ptxgen.kernels.gemm.kinds import HALVES, kind_of
 from ptxgen.kernels.gemv.kernel import MMA, gemv
-from ptxgen.kernels.gemv.plan import MAX_ROWS, MAX_TILES, STEP_BYTES, TILE_ROWS, Options, Plan, refusal, weights_of
+from ptxgen.kernels.gemv.plan import MAX_ROWS, MAX_TILES, STEP_BYTES, TILE_ROWS, Options, Plan, refusal
 from ptxgen.kernels.launch import Launch
 from ptxgen.kernels.product import Product
 from ptxgen.layout.nested import ceil_div
@@ -28,7 +28,10 @@ _SM_BYTES_PER_CLOCK = 32
 _JOIN_MICROSECONDS = 3
 """Assumed: the cost of adding up partial sums through global memory."""
 _SHAPES = (8, 4, 1), (8, 3, 2), (16, 2, 1), (4, 4, 4)
-"""The candidates: the most warps, the stages, and the blocks for each SM that the tiles are dealt to."""
+"""The candidates: the most warps, the stages, and the blocks for each SM that the tiles are dealt to.
+
+16 warps have too few registers for more than 8 rows.
+"""
 
 
 def _first_plan(product: Product, chip: Chip, indexed: bool) -> Plan | None:
@@ -38,7 +41,7 @@ def _first_plan(product: Product, chip: Chip, indexed: bool) -> Plan | None:
         return None
     fields = {name: getattr(product, name) for name in OF_PRODUCT}
     fields |= {"rows": max(2, 1 << (product.m - 1).bit_length()), "indexed": indexed}
-    plan = Plan(Options(**fields), weights_of(product.b))
+    plan = Plan(Options(**fields), kind_of(product.b))
     return None if refusal(plan) else _with(plan, ragged=product.n % plan.whole_rows != 0)
 
 
@@ -70,7 +73,7 @@ def _tuned(plan: Plan, product: Product, chip: Chip, most_warps: int, stages: in
 def plans_for(product: Product, chip: Chip, *, indexed: bool) -> list[Plan]:
     """Return the plans that can compute a product, best first."""
     first = _first_plan(product, chip, indexed)
-    plans = (_tuned(first, product, chip, *shape) for shape in _SHAPES if first)
+    plans = (_tuned(first, product, chip, *shape) for shape in _SHAPES if first and shape[0] * first.halves <= 16)
 
     def leaves_sms_idle(plan: Plan) -> bool:
         tiles = plan.options.tiles

@@ -3,12 +3,12 @@
 from functools import lru_cache
 from typing import Literal
 
-from attrs import evolve, frozen
+from attrs import frozen
 
 from ptxgen.errors import InputError
 from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.kernels.activations import Activation
-from ptxgen.kernels.gemm.kinds import HALVES, Kind, kind_of, named_scheme
+from ptxgen.kernels.gemm.kinds import Kind, kind_of
 from ptxgen.layout.nested import ceil_div
 from ptxgen.layout.scales import ATOM_COLUMNS, ATOM_ROWS, BAND
 
@@ -67,8 +67,10 @@ class Plan:
 
     @property
     def blocks(self) -> int:
-        """How many blocks an SM's registers must hold: two, unless 16 rows of activations need more than 128 each."""
-        return 2 if self.options.warps <= 8 and self.halves == 1 else 1
+        """How many blocks an SM's registers must hold: two, unless a thread would need more than 128."""
+        options, span = self.options, self.outer_group and self.scale_span
+        has_many_scales = span > 16 or (span == 16 and (options.norm or options.gated))
+        return 1 if options.warps > 8 or self.halves > 1 or has_many_scales else 2
 
     @property
     def row_bytes(self) -> int:
@@ -122,18 +124,14 @@ class Plan:
         return ATOM_ROWS if self.kind.inner_group else TILE_ROWS
 
     @property
-    def has_zero_point(self) -> bool:
-        return bool(self.kind.scheme and self.kind.scheme.zero_point)
-
-    @property
     def outer_group(self) -> int:
         """The group of the plain scales that the main loop applies, or 0. A zero point cannot wait for the end."""
-        return self.kind.outer_group or self.has_zero_point * MAX_DEPTH
+        return self.kind.outer_group or self.kind.has_zeros * MAX_DEPTH
 
     @property
     def entry_bytes(self) -> int:
         """The size of a group's plain scale, with its zero point."""
-        return self.kind.scale.bits // 8 * (1 + self.has_zero_point)
+        return self.kind.scale.bits // 8 * (1 + self.kind.has_zeros)
 
     @property
     def scale_pitch(self) -> int:
@@ -191,14 +189,6 @@ class Plan:
         return f"cdiv(cdiv({rows}, {unit}) * {unit // TILE_ROWS}, {options.tiles})", "batches"
 
 
-def weights_of(text: str) -> Kind:
-    """Return the kind of weights that a parameter names. Unlike a GEMM's, they may have zero points."""
-    if text in HALVES or " as " in text:
-        return kind_of(text)
-    scheme = named_scheme(text, "operand", HALVES)
-    return evolve(kind_of(scheme.but(zero_point=False).text), text=text, scheme=scheme)
-
-
 def refusal(plan: Plan) -> str | None:
     """Return why the GEMV cannot be built with this plan, or None if it can."""
     options, kind = plan.options, plan.kind
@@ -222,7 +212,7 @@ def refusal(plan: Plan) -> str | None:
 
 @lru_cache(maxsize=1024)
 def plan_for(options: Options) -> Plan:
-    plan = Plan(options, weights_of(options.b))
+    plan = Plan(options, kind_of(options.b))
     if reason := refusal(plan):
         raise InputError(f"The GEMV takes {reason}.")
     return plan

@@ -17,6 +17,8 @@ Pairs = Sequence[Reg[Any]]
 
 
 class Multiplier:
+    """Emits the MMAs of a step, with whatever scaling the weights need."""
+
     def __init__(self, share: Share, scales: InnerScales | OuterScales | None) -> None:
         self._k, self._plan, self._scales = share.k, share.plan, scales
         self._unpacker = Unpacker(share.k, share.plan)

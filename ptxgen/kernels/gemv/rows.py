@@ -1,20 +1,21 @@
 """The rows of activations, as the MMA's second operand, and the RMS norm that may be folded into them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ptxgen.builder.convert.bits import chunks
 from ptxgen.builder.pointers import Ptr
-from ptxgen.builder.values import Reg
+from ptxgen.builder.values import Reg, Var
 from ptxgen.isa.types import bf16x2, f16x2, f32, u32
-from ptxgen.kernels.gemv.plan import QUAD
+from ptxgen.kernels.gemv.plan import LINES, QUAD
 from ptxgen.kernels.gemv.share import Share
 from ptxgen.kernels.gemv.unpack import in_order_of_weights, times
 from ptxgen.kernels.llm.norm import inverse_rms
+from ptxgen.layout.nested import ceil_div
 from ptxgen.tiles.words import Words
 
-_VECTOR = 8
-"""The number of activations in one load."""
+_WORDS = 4
+"""The number of pairs in one load."""
 
 
 class Rows:
@@ -30,11 +31,16 @@ class Rows:
         self._column = share.warp * plan.step + share.in_quad * plan.run
         rows = (k.min(share.line % options.rows + 8 * half, given["m"] - 1) for half in range(plan.halves))
         starts: list[Ptr[Any]] = [given["a"].row(first_row + row, 2 * options.depth) for row in rows]
-        starts += [given["norm_weight"]] if options.norm else []
         self._sources = [start + self._column for start in starts]
-        self._loaded = [k.vars(u32, plan.chunks * plan.run // 2, 0) for _ in self._sources]
+        self._offsets = [chunk * QUAD * plan.run + i for chunk in range(plan.chunks) for i in range(0, plan.run, 2)]
+        """Where the thread's pairs are, from its first."""
+        self._loaded = [k.vars(u32, len(self._offsets), 0) for _ in self._sources]
         self._factors: list[Reg[f32]] = []
         if options.norm:
+            self._weights = k.vars(u32, ceil_div(len(self._offsets), LINES), 0)
+            """All quads need the same part of the norm's weight, so each holds only a share of it."""
+            first = share.line * len(self._weights) % len(self._offsets) * 2
+            self._weight_column = self._column + first // plan.run * (QUAD * plan.run) + first % plan.run
             self._squares = [k.vars(f32, 4, 0.0) for _ in range(plan.halves)]
             self._shared_squares = k.shared(f32, options.rows * options.warps, dynamic=True)
 
@@ -44,25 +50,38 @@ class Rows:
         if isinstance(pass_, Reg) and not plan.has_tail:
             pass_ = k.min(pass_, plan.passes - 1)
         start = pass_ * (plan.options.warps * plan.step)
-        offsets = [chunk * QUAD * plan.run + i for chunk in range(plan.chunks) for i in range(0, plan.run, _VECTOR)]
         for source, loaded in zip(self._sources, self._loaded, strict=True):
             moved = source + start
-            for offset, words in zip(offsets, chunks(loaded, _VECTOR // 2), strict=True):
-                exists = self._column + start + offset < plan.options.depth if plan.has_tail else None
-                for word in words if plan.has_tail else ():
-                    word.set(0)
-                k.ld((moved + offset).view(u32), vec=4, out=words, when=exists)
+            for offset, words in zip(self._offsets[::_WORDS], chunks(loaded, _WORDS), strict=True):
+                self._load(words, moved + offset, self._column + start + offset)
+        if plan.options.norm:
+            column = self._weight_column + start
+            self._load(self._weights, self._given["norm_weight"] + column, column)
+
+    def _load(self, words: Sequence[Var[u32]], source: Ptr[Any], column: Reg[u32]) -> None:
+        plan = self._share.plan
+        options: dict[str, Any] = {"out": words[0]} if len(words) == 1 else {"out": words, "vec": len(words)}
+        if plan.has_tail:
+            options["when"] = column < plan.options.depth
+            for word in words:
+                word.set(0)
+        self._share.k.ld(source.view(u32), **options)
+
+    def _gathered_weights(self) -> Words:
+        """Return the norm's weight for each of the thread's pairs."""
+        share, quads = self._share, range(len(self._offsets) // len(self._weights))
+        return [share.k.shfl("idx", word, share.in_quad + QUAD * quad) for quad in quads for word in self._weights]
 
     def take(self) -> list[Words]:
         """Return the loaded pairs for each eight rows, in the order of the weights."""
         k, plan = self._share.k, self._share.plan
         halves = [[word.get() for word in words] for words in self._loaded]
         if plan.norms_sums:
-            weights = halves.pop()
+            weights = self._gathered_weights()
             self._add_squares(halves)
             halves = [list(map(self._weighted, words, weights)) for words in halves]
         elif plan.options.norm:
-            weights = halves.pop()
+            weights = self._gathered_weights()
             halves = [self._normalised(*each, weights) for each in zip(halves, self._factors, strict=True)]
         return [in_order_of_weights(k, plan, words) for words in halves]
 
@@ -80,7 +99,7 @@ class Rows:
         share, k, plan = self._share, self._share.k, self._share.plan
         with k.for_(plan.passes) as pass_:
             self.load(pass_)
-            self._add_squares([[word.get() for word in words] for words in self._loaded[:-1]])
+            self._add_squares([[word.get() for word in words] for words in self._loaded])
         self.store_squares()
         k.bar_sync()
         row = share.line % plan.options.rows

@@ -108,6 +108,8 @@ class InnerScales:
 
 
 class Entry(NamedTuple):
+    """What is stored for one group."""
+
     scale: Reg[f32]
     zero: Reg[f32] | None
 
@@ -176,7 +178,7 @@ class OuterScales:
                 shift, pairs = self._position(step) % 4 * 8, zip(own, [*own[1:], own[-1]], strict=True)
                 own = [k.shf_r(low, high, shift, mode="wrap") for low, high in pairs][: ceil_div(plan.scale_span, 4)]
             numbers = from_words(k, plan.kind.scale.ptx, own, plan.scale_span * 8 // plan.kind.scale.bits, f32)
-            if plan.has_zero_point:
+            if plan.kind.has_zeros:
                 found.append(list(map(Entry, numbers[::2], numbers[1::2])))
             else:
                 found.append([Entry(number, None) for number in numbers])

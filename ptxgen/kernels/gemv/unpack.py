@@ -39,6 +39,8 @@ def in_order_of_weights(k: Builder, plan: Plan, words: Sequence[Reg[u32]]) -> li
 
 
 class Unpacker:
+    """Widens the weights' codes to the type of the activations."""
+
     def __init__(self, k: Builder, plan: Plan) -> None:
         self._k, self._kind, self._name = k, plan.kind, plan.options.a
         self._half = TYPES[plan.options.a]
