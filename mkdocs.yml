@@ -60,6 +60,7 @@ nav:
       - llm-kernels.md
       - attention.md
       - models.md
+      - pytorch.md
       - kernels.md
       - benchmark.md
   - Reference:

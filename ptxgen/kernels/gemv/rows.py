@@ -108,11 +108,11 @@ class Rows:
 
     def _add_squares(self, halves: list[Words]) -> None:
         """The sums of squares are the diagonal of the rows' product with themselves."""
-        k, half = self._share.k, self._share.plan.options.a
+        k = self._share.k
+        types: Any = (self._share.plan.options.a,) * 2
         for sums, words in zip(self._squares, halves, strict=True):
             for low, high in chunks(words, 2):
-                operands: Any = (low, low, high, high), (low, high), sums
-                k.mma("m16n8k16", *operands, types=(half, half), out=sums)
+                k.mma("m16n8k16", (low, low, high, high), (low, high), sums, types=types, out=sums)
 
     def store_squares(self) -> None:
         """Put the warp's sums of squares in shared memory."""
