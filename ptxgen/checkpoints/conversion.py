@@ -110,7 +110,11 @@ class _Job:
         self, source: Model, output: Output, chosen: list[str], device: Device, progress: Callable[..., object]
     ) -> None:
         self._tensors, self._output, self._device, self._progress = source.tensors, output, device, progress
-        self._chosen = {name: fused_with(name.removesuffix(".weight")) for name in chosen}
+        groups: dict[str, list[str]] = {}
+        for name in chosen:
+            groups.setdefault(fused_with(name.removesuffix(".weight")), []).append(name)
+        self._chosen = {name: group for group in groups.values() for name in group}
+        """Each weight to quantise, and those that share its tensor scale, itself among them."""
         self._largest = cache(lambda name: largest_magnitude(self._finite(name), device))
         self.layers: list[Layer] = []
         self.total, self.written = sum(stored.entry.size for stored in source.tensors.values()), 0
@@ -151,7 +155,7 @@ class _Job:
         weight, scheme = self._finite(name), self._output.scheme
         # transformers ignores the tensor scale of an expert, so that must be 1.
         is_unscaled = scheme.two_level and is_expert(name)
-        kin = [other for other, group in self._chosen.items() if group == self._chosen[name]]
+        kin = self._chosen[name]
         largest = _UNIT_SCALE if is_unscaled else max(map(self._largest, kin)) if scheme.two_level and kin[1:] else None
         # The recipe computes in the weight's own type, and in f16 the scales of small weights overflow or vanish.
         weight = weight.astype(np.float32) if weight.dtype == np.float16 or is_unscaled else weight

@@ -70,16 +70,16 @@ def from_pretrained(
     except (ValueError, OSError) as error:
         raise InputError(f"transformers cannot build {model}: {str(error).splitlines()[0]}") from None
     inputs = None if activations == "auto" else activations and get_scheme(activations)
-    chosen = [] if scheme is None else swapping.choose(empty, scheme, inputs, skip)
+    chosen = {name for name, *_ in swapping.choose(empty, scheme, inputs, skip)} if scheme is not None else set()
     loader = _Loader(empty, checkpoint, device, activations)
     # By name, so that nothing holds a plain layer once it is replaced, and children before their parents.
-    for name in reversed([name for name, _ in empty.named_modules()]):
-        module = loader.fill(name)
-        if scheme is not None and [name] in chosen and not isinstance(module, Linear | Experts):
-            swapping.require_finite(name, module)
+    for first, *others in reversed([*swapping.names_of(empty).values()]):
+        module = loader.fill(first)
+        if scheme is not None and first in chosen and not isinstance(module, Linear | Experts):
+            swapping.require_finite(first, module)
             module = swapping.quantized(module, scheme, inputs)
-        if isinstance(module, Linear | Experts):
-            swapping.replace(empty, [name], module)
+        for name in [first, *others] if isinstance(module, Linear | Experts) else []:
+            empty.set_submodule(name, module)
     loader.finish()
     with suppress(OSError):  # It has no such file.
         empty.generation_config = transformers.GenerationConfig.from_pretrained(folder)

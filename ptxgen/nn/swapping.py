@@ -2,7 +2,7 @@
 
 import fnmatch
 import warnings
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -36,7 +36,14 @@ def quantize_(
     for name, *_ in chosen:
         require_finite(name, model.get_submodule(name))
     for names in chosen:
-        replace(model, names, quantized(model.get_submodule(names[0]), scheme, activations))
+        module = quantized(model.get_submodule(names[0]), scheme, activations)
+        for name in names:
+            model.set_submodule(name, module)
+    for each in model.modules():  # The fused paths of torch's encoder would read the codes as floats.
+        if isinstance(each, torch.nn.TransformerEncoderLayer):
+            each.activation_relu_or_gelu = 0
+        elif isinstance(each, torch.nn.TransformerEncoder):
+            each.use_nested_tensor = False
     return model
 
 
@@ -51,15 +58,12 @@ def require_finite(name: str, module: torch.nn.Module) -> None:
         raise InputError(f"{name} holds NaN or an infinity; repair it, or keep it as it is with skip=[{name!r}].")
 
 
-def replace(model: torch.nn.Module, names: Sequence[str], module: torch.nn.Module) -> None:
-    for name in names:
-        parent = model.get_submodule(name.rpartition(".")[0])
-        setattr(parent, name.rpartition(".")[2], module)
-        if isinstance(parent, torch.nn.TransformerEncoderLayer):  # Its fused path would read the codes as floats.
-            parent.activation_relu_or_gelu = 0
-    for each in model.modules():
-        if isinstance(each, torch.nn.TransformerEncoder):
-            each.use_nested_tensor = False
+def names_of(model: torch.nn.Module) -> dict[torch.nn.Module, list[str]]:
+    """Return each of a model's modules with its names, of which a shared module has several."""
+    names: dict[torch.nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        names.setdefault(module, []).append(name)
+    return names
 
 
 def choose(
@@ -71,14 +75,11 @@ def choose(
         kind_of(each.but(layout="plain", packed_scales=False).text)
     if not isinstance(skip, Sequence) or not all(isinstance(each, str) for each in skip):
         raise InputError(f"skip is a list of shell patterns such as '*.down_proj', not {skip!r}.")
-    names, owners = defaultdict[torch.nn.Module, list[str]](list), defaultdict[int, set[int]](set)
-    for name, module in model.named_modules(remove_duplicate=False):
-        names[module].append(name)
-        for weight in module.parameters(recurse=False):
-            owners[id(weight)].add(id(module))
+    names = names_of(model)
+    owners = Counter(id(weight) for module in names for weight in module.parameters(recurse=False))
     chosen, unfit, patterns = [], [], [skip] if isinstance(skip, str) else skip
     for module, known_as in names.items():
-        is_linear = type(module) is torch.nn.Linear and len(owners[id(module.weight)]) == 1
+        is_linear = type(module) is torch.nn.Linear and owners[id(module.weight)] == 1
         if (is_linear or is_experts(module)) and not any(_is_kept(model, name, patterns) for name in known_as):
             try:
                 for weight in [module.weight] if is_linear else weights_of(module):

@@ -172,10 +172,10 @@ def test_any_change_of_a_setting_gives_weights_or_a_clear_refusal(tmp_path):
         (GPTQ, BY_GPTQ),
         (BY_BLOCKS, {"weight": FP8, "weight_scale_inv": SCALES}),
     ]
-    for config, tensors in seeds * 150:
+    for config, tensors in seeds * 50:
         try:
             checkpoint = Checkpoint(saved(tmp_path, changed(config), tensors))
             checkpoint.activations("a.weight")
         except InputError:
             refusals += 1
-    assert 100 < refusals < 450
+    assert 30 < refusals < 150

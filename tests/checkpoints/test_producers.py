@@ -25,7 +25,7 @@ CASES = [
     (producers.autoawq, ""),
     (producers.gptqmodel, {"bits": 4, "group_size": 128, "sym": True}),
     (producers.gptqmodel, {"bits": 4, "group_size": 32, "sym": False}),
-    (producers.gptqmodel, {"bits": 8, "group_size": -1, "sym": False, "format": "gptq_v2"}),
+    (producers.gptqmodel, {"bits": 8, "group_size": 64, "sym": False, "format": "gptq_v2"}),
 ]
 
 
@@ -56,14 +56,21 @@ def test_a_producers_own_model_gives_its_weights_and_transformers_logits(source,
 
 @pytest.mark.full
 @pytest.mark.parametrize("preset", ["NVFP4", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8"])
-def test_a_prompts_rows_are_quantised_as_compressed_tensors_does(source, tmp_path, preset):
-    """Its rounding of the rows explains most of the distance from the same weights with 16-bit rows."""
+def test_a_layers_input_is_quantised_as_compressed_tensors_does(source, tmp_path, runners, preset):
+    """Logits are compared loosely: a last-bit change in one layer moves codes in the next, so two libraries drift."""
+    from compressed_tensors.quantization.lifecycle.forward import forward_quantize
+
     producers.compressed_tensors(source, tmp_path, preset)
-    theirs = (
-        AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([TOKENS])).logits[0, -1].float().detach().numpy()
-    )
-    narrow, wide = (
-        Decoder(tmp_path, activations=x, device=Simulator("sm_120a")).feed(TOKENS) for x in ("auto", "bf16")
-    )
-    print(np.linalg.norm(narrow - theirs), np.linalg.norm(wide - theirs), np.linalg.norm(theirs))
-    assert np.linalg.norm(narrow - theirs) < np.linalg.norm(wide - theirs)
+    model, name = AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False), "model.layers.0.mlp.down_proj"
+    logits, layer = model(torch.tensor([TOKENS])).logits[0, -1].float().numpy(), model.get_submodule(name)
+    x = torch.randn(1, 6, 256, generator=torch.Generator().manual_seed(0))
+    theirs = forward_quantize(layer, x, "input", layer.quantization_scheme.input_activations)
+    ours = ops.dequantize(Checkpoint(tmp_path).activations(f"{name}.weight").quantize(x))
+    assert (ours - theirs).norm() < 0.25 * (x - theirs).norm()
+
+    narrow, wide = (Decoder(tmp_path, activations=x, device=Simulator("sm_120a")) for x in ("auto", "bf16"))
+    runners.clear()
+    found = narrow.feed(TOKENS)
+    kernels = [runner.launch.kernel.name for runner in runners]
+    assert ("quantize" in kernels, "absmax" in kernels) == (True, False)
+    assert np.linalg.norm(found - logits) < 2 * np.linalg.norm(wide.feed(TOKENS) - logits)

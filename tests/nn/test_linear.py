@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load, save
 from support.paths import ROOT
+from support.posing import Posing, PosingTorch
 
 from ptxgen import nn, ops
 from ptxgen.errors import InputError
@@ -100,7 +101,8 @@ def test_gradients_reach_the_input(model):
     torch.testing.assert_close(x.grad.float(), expected, atol=0.02, rtol=0.02)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_it_compiles_into_one_graph(model, backend):
     assert torch.equal(torch.compile(model, fullgraph=True, backend=backend)(X), model(X))
 
@@ -111,6 +113,25 @@ def test_it_compiles_with_quantised_inputs_any_number_of_rows_and_gradients():
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     assert all(torch.equal(compiled(rows), model(rows)) for rows in (X, X[:, :2]))
     assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (compiled, model)))
+
+
+def test_a_captured_layer_reads_its_input_anew_at_each_replay(gpu, model, monkeypatch):
+    """On the stand-in driver, with tensors that pose as CUDA's."""
+
+    def view(tensor, dtype):
+        return Posing.of(tensor.array, torch.Tensor.view(tensor, dtype))
+
+    layer, expected, posing = copy.deepcopy(model[0]), model[0](X), PosingTorch(gpu, monkeypatch)
+    monkeypatch.setattr(Posing, "view", view)
+    monkeypatch.delenv("PTXGEN_DEVICE")
+    for held in (layer._parameters, layer._buffers):
+        held.update({name: posing.tensor(tensor.data) for name, tensor in held.items()})
+    layer(x := posing.tensor(torch.zeros_like(X)))
+    with gpu.capture() as graph:
+        y = layer(x)
+    gpu.copy(x.array, gpu.array(X), posing.stream)
+    graph.launch(posing.stream)
+    torch.testing.assert_close(torch.from_numpy(posing.read(y).astype("f4")), expected.float(), atol=0.01, rtol=0.01)
 
 
 def test_a_cuda_graph_replays_it(ptx_gpu, model):

@@ -74,7 +74,7 @@ def test_each_value_is_restored_to_within_a_step(scheme, dtype, target):
         (3, "f16", "q2f,granularity=16,zero_point=true", "sm_80"),
     ],
 )
-@pytest.mark.sweep(5)
+@pytest.mark.sweep(10)
 def test_a_product_subtracts_them_as_it_unpacks(runners, rows, kind, scheme, target):
     device = Simulator(target, sanitize="strict")
     x, w = operand(kind, rows, 320, device=device), ops.quantize(lopsided(24, 320), scheme, device=device)
