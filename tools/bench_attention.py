@@ -1,5 +1,6 @@
 """Count the SASS of attention's main loops on sm_90a, prefill's beside Triton's. Nothing is timed."""
 
+import os
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -55,9 +56,9 @@ def _step(program: Program, scores_per_trip: float) -> Step:
 
 
 def ours(**params: Any) -> Step:
-    options = Options(**params)
+    plan = Plan.of(Options(**params))
     program = kernels.attention_prefill_wgmma.build(TARGET, **params)
-    return _step(program, 16 * Plan.of(options).step * (1 + options.overlap))
+    return _step(program, 16 * plan.step * (1 + plan.overlap))
 
 
 def theirs(head: int) -> tuple[Step, str]:
@@ -83,6 +84,7 @@ def _row(title: str, step: Step) -> str:
 
 
 def main() -> None:
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     print(f"| Prefill | All | {' | '.join(COLUMNS)} | Other |\n{'|---' * (3 + len(COLUMNS))}|")
     for head in 128, 64, 256:
         for params in (params for params in PREFILL if params["head"] == head):

@@ -193,7 +193,8 @@ class ThreadWgmma:
                 f"{name} must be a shared tile of {shape[0]}x{shape[1]} in {element}, not {tile}; {way_out}."
             )
         if (parts := tiled.warpgroups[axis]) > 1:
-            part = Layout(tiled.warpgroups, ((1, 0), (0, 1))[axis])(self._group)
+            numbering = Layout(tiled.warpgroups, ((1, 0), (0, 1))[axis])
+            part = self._group if parts * WARPGROUP == tiled.threads else numbering(self._group)
             tile = tile.local_tile((shape[0] // parts, shape[1]), (part, None))
         span, panel_bytes, transposed = matrix_layout(tile)
         if transposed and tile.layout.bits != 16:

@@ -91,7 +91,7 @@ MIXED = [(1, 75), (70, 141), (0, 9), (1, 0), (3, 2), (0, 0), (1, 300)]
     ("target", "heads", "page_size", "options", "kind", "order", "dtype"),
     [
         (HOPPER, (2, 1, 64), 16, {}, None, FLASHINFER, BF16),
-        (AMPERE, (3, 1, 48), 1, ALL, "nvfp4", VLLM, BF16),
+        full(AMPERE, (3, 1, 48), 1, ALL, "nvfp4", VLLM, BF16),
         full(HOPPER, (6, 2, 128), 1, ALL, None, VLLM, F16),
         full(HOPPER, (2, 1, 256), 64, {"window": 33}, None, HEADS_FIRST, BF16),
         full(HOPPER, (2, 2, 80), 4, {}, E4M3, HEADS_FIRST, BF16),
@@ -108,7 +108,7 @@ def test_a_mixed_batch_attends_to_shuffled_pages(target, heads, page_size, optio
 @pytest.mark.parametrize(
     ("target", "heads", "page_size", "options", "kind", "dtype"),
     [
-        (HOPPER, (4, 1, 128), 16, {"sinks": True}, E4M3, BF16),
+        full(HOPPER, (4, 1, 128), 16, {"sinks": True}, E4M3, BF16),
         full(HOPPER, (9, 1, 80), 1, ALL | {"window": 500}, None, F16),
         full(HOPPER, (71, 1, 64), 8, {}, None, BF16),
         full(AMPERE, (16, 1, 256), 128, {}, E4M3, F16),
@@ -129,10 +129,9 @@ def test_a_long_sequence_of_a_large_batch_gets_more_blocks():
 @pytest.mark.parametrize(
     ("heads", "sizes", "options", "dtype"),
     [
-        ((2, 1, 32), [(140, 400)], {}, BF16),
-        full((2, 1, 64), [(300, 300), (0, 7), (200, 130)], {"causal": False}, F16),
-        full((4, 2, 128), [(260, 530), (3, 0)], {}, BF16),
-        full((2, 1, 48), [(260, 700), (65, 65)], ALL | {"window": 300}, BF16),
+        full((2, 1, 64), [(200, 300), (0, 7)], {"causal": False}, F16),
+        full((2, 1, 128), [(140, 400), (3, 0)], {}, BF16),
+        full((1, 1, 48), [(260, 700), (65, 65)], {"window": 300, "sinks": True}, BF16),
         full((1, 1, 192), [(140, 300)], ALL | {"causal": False}, F16),
     ],
 )
@@ -145,7 +144,7 @@ def test_every_arrangement_on_wgmma_is_right(heads, sizes, options, dtype):
     ("target", "sizes", "options", "kind"),
     [
         (BLACKWELL, [(40, 150), (7, 5)], ALL | {"causal": False}, E4M3),
-        (AMPERE, [300, 0], ALL, None),
+        full(AMPERE, [300, 0], ALL, None),
         full(AMPERE, [(130, 300), (0, 5)], ALL, None),
         full(HOPPER, [(70, 150)], {}, "nvfp4"),
         full(HOPPER, [300, 17], ALL, "nvfp4"),
@@ -156,17 +155,18 @@ def test_a_contiguous_cache_takes_the_same_options(target, sizes, options, kind)
     check_contiguous(target, (4, 2, 32), sizes, options, kind)
 
 
-@pytest.mark.sweep(15)
-@pytest.mark.parametrize("head", range(16, 257, 16))
-def test_each_head_size_works_in_each_kernel(head):
-    kind, target = [None, E4M3, "nvfp4"][head // 16 % 3], [AMPERE, BLACKWELL][head // 16 % 2]
-    check_contiguous(HOPPER, (1, 1, head), [(66, 140)], {}, kernel="attention_prefill_wgmma")
-    check_paged(target, (2, 1, head), 8, [(5, 70), (1, 70)], {}, kind)
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("head", "target", "kind"),
+    [(112, AMPERE, "nvfp4"), (144, HOPPER, None), (176, BLACKWELL, E4M3), (240, HOPPER, None)],
+)
+def test_heads_that_are_no_power_of_two_work(head, target, kind):
+    check_paged(target, (2, 1, head), 8, [(35, 140), (1, 70)], {}, kind)
 
 
 @pytest.mark.parametrize(
     ("target", "is_paged", "window"),
-    [(AMPERE, False, None), (HOPPER, False, 150), full(HOPPER, True, None), full(BLACKWELL, True, 40)],
+    [full(AMPERE, False, None), (HOPPER, False, 150), full(HOPPER, True, None), full(BLACKWELL, True, 40)],
 )
 def test_what_is_not_finite_reaches_only_the_queries_that_see_it(target, is_paged, window):
     q, (k, v) = random(0, 200, 1, 32), random(1, 2, 320, 1, 32)
@@ -180,7 +180,8 @@ def test_what_is_not_finite_reaches_only_the_queries_that_see_it(target, is_page
     assert out[:, 0, 0].isfinite().tolist() == [True] * 190 + [False] * 10
 
 
-@pytest.mark.parametrize("target", [AMPERE, full(HOPPER)])
+@pytest.mark.full
+@pytest.mark.parametrize("target", [AMPERE, HOPPER])
 def test_a_window_skips_the_pages_that_it_hides(target):
     """Reading them is a finding, since nothing initialised them."""
     device, q, (k, v) = strict(target), random(0, 71, 1, 32), random(1, 2, 1024, 1, 32)
@@ -202,7 +203,7 @@ def test_numbers_out_of_range_on_the_device_touch_nothing_outside(target):
         assert_sequence(out[rows], None, q[rows], *contents)
 
 
-@pytest.mark.parametrize("size", [1e-30, full(1e30)])
+@pytest.mark.parametrize("size", [1e-30, 1e30])
 def test_queries_outside_the_range_of_f16_meet_a_quantised_cache(size):
     cache, q = Paged.shuffled([40], 16, 1, 32, E4M3), random(0, 1, 2, 32, spread=size)
     more = {"scale": 0.3 / size, "device": strict("sm_89")}

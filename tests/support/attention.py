@@ -15,7 +15,7 @@ _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, 
 
 @cache
 def strict(target):
-    return Simulator(target, sanitize="strict")
+    return Simulator(target, sanitize="strict", sums="fast")
 
 
 def exact(q, k, v, *, causal=True, scale=None, window=None, softcap=None, sinks=None):

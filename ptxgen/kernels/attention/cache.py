@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
+from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.isa.types import u8, u32, u64
 from ptxgen.kernels.attention.arguments import Given
 from ptxgen.kernels.attention.options import SCALE_GROUP, Options
 from ptxgen.kernels.attention.rows import RowCopy, Source, tile_layout
 from ptxgen.layout.layout import Layout
-from ptxgen.layout.nested import Index, is_static
+from ptxgen.layout.nested import Index, ceil_div, is_static
 from ptxgen.tiles.fragment import Fragment
 from ptxgen.tiles.shared import SharedTile
 from ptxgen.tiles.shared_layout import SharedLayout
@@ -96,13 +97,19 @@ class CacheReader:
             self._planes.append(plane._replace(start=plane.start + copier.column))
         if self._page_size:
             self._table = given["block_table"] + k.mul_wide(sequence, given["capacity"] // self._page_size)
-            self._page_count, self._pages = given["pages"], k.vars(u32, len(self._copy.numbers), _NO_PAGE)
+            turns = ceil_div(len(self._copy.numbers), self._copy.across)
+            self._page_count, self._pages = given["pages"], k.vars(u32, turns, _NO_PAGE)
 
     def look_up(self, start: Reg[u32]) -> None:
-        """Load the page numbers of the tile at key `start`. Doing that a step ahead hides the table's latency."""
+        """Load the page numbers of the tile at key `start`. Doing that a step ahead hides the table's latency.
+
+        The lanes that copy the same rows look up one each.
+        """
+        copy = self._copy
         if self._page_size:
-            for page, row in zip(self._pages, self._copy.numbers, strict=True):
-                key = start + self._copy.first + row
+            own = start + copy.first + copy.place * copy.numbers.step
+            for page, row in zip(self._pages, copy.numbers[:: copy.across], strict=True):
+                key = own + row
                 page.set(_NO_PAGE)
                 self._k.ld(self._table + key // self._page_size, out=page, when=key < self._end)
 
@@ -110,14 +117,16 @@ class CacheReader:
         """Start copying the tile at key `start`, the last that was looked up, for the planes with these numbers."""
         first, rows = start + self._copy.first, self._copy.numbers
         if self._page_size:
-            exists = [page < self._page_count for page in self._pages]
+            across, segments = self._copy.across, WARP_SIZE - self._copy.across << 8 | WARP_SIZE - 1
+            pages = [self._k.shfl("idx", self._pages[n // across], n % across, segments) for n in range(len(rows))]
+            exists = [page < self._page_count for page in pages]
             tokens = [(first + row) % self._page_size for row in rows]
         else:
             exists = [first + row < self._end for row in rows]
         for number, tile in tiles.items():
             plane = self._planes[number]
             if self._page_size:
-                places = list(map(plane.row, tokens, self._pages))
+                places = list(map(plane.row, tokens, pages))
             elif is_static(stride := plane.token_stride):
                 top = plane.row(first)
                 places = [top + row * stride for row in rows]

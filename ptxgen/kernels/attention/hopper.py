@@ -27,8 +27,6 @@ WGMMA = "wgmma.fence.sync.aligned"
 
 _ALL_BARRIER, _TURN_BARRIERS, _SCAN_BARRIERS = 1, 2, 5
 """Named barriers. Of the last two kinds each consumer warpgroup has one."""
-_REGISTERS = {(2, False): (40, 232), (2, True): (56, 224), (3, False): (32, 160), (3, True): (32, 160)}
-"""Those of a producer and of a consumer, by the number of consumer warpgroups and whether the cache is paged."""
 
 
 class _Turns:
@@ -61,6 +59,7 @@ class _Edges:
     def __init__(self, k: Builder, walk: Walk, warpgroup: Reg[u32], softmax: Softmax, output: Fragment) -> None:
         self._k, self._walk, self._warpgroup, self._output = k, walk, warpgroup, output
         self._factors, self._is_due = softmax.offsets.var("factor"), k.var(pred, False)
+        self._overlap = Plan.of(walk.rows.options).overlap
 
     def is_edge(self, start: Reg[s32]) -> Reg[pred]:
         return crosses(self._walk.seen_by_all, start, self._walk.step) | (start < 0)
@@ -71,14 +70,18 @@ class _Edges:
         return [Span(zero if span.first is None else span.first, span.end).counted_from(start) for span in spans]
 
     def rescale(self, factors: Fragment) -> None:
-        """Keep the softmax's factors until the product that is adding to the output has ended."""
-        self._factors.set(factors)
+        """Rescale the output; with overlap, once the product that is adding to it has ended."""
+        if self._overlap:
+            self._factors.set(factors)
+        else:
+            self._output.set(self._output * factors)
         self._is_due.set(True)
 
     def settle(self, start: Reg[s32], values: ConsumerCursor) -> None:
-        """Rescale the output if that is due, as it is at every edge, and then guard it against this step's values."""
+        """After a long step, as every edge is, finish rescaling the output, and guard it against the step's values."""
         with self._k.if_(self._is_due):
-            self._output.set(self._output * self._factors)
+            if self._overlap:
+                self._output.set(self._output * self._factors)
             self._is_due.set(False)
             self.set_aside(self.scan(start, values), start, values)
 
@@ -125,7 +128,8 @@ class _Consumer:
     """One warpgroup, which takes 64 rows of each tile."""
 
     def __init__(self, k: Builder, options: Options, rings: Rings, warpgroup: Reg[u32]) -> None:
-        self._k, self._options, self._rings, self._warpgroup = k, options, rings, warpgroup
+        self._k, self._options, self._warpgroup = k, options, warpgroup
+        self._queries, self._keys, self._values = map(ConsumerCursor, rings)
         plan = self._plan = Plan.of(options)
         shapes = (options.tile_m, plan.step, options.head), (options.tile_m, options.head, plan.step)
         self._qk, self._pv = (WarpgroupMma(options.dtype, shape, (plan.warpgroups, 1)).get_slice(k) for shape in shapes)
@@ -139,19 +143,18 @@ class _Consumer:
             self._k.fence_proxy("async", space="shared::cta")
         return tiles
 
-    def _queries(self) -> SharedTile | Fragment:
-        cursor = self._rings.queries.consumer
-        cursor.wait()
+    def _next_queries(self) -> SharedTile | Fragment:
+        self._queries.wait()
         if not self._plan.holds_queries:
-            return _operand(self._k, cursor)
-        held = self._qk.load(self._qk.tiled.a, cursor.tiles[0])
-        _give_back(cursor)
+            return _operand(self._k, self._queries)
+        held = self._qk.load(self._qk.tiled.a, self._queries.tiles[0])
+        _give_back(self._queries)
         return held
 
     def attend(self, walk: Walk) -> None:
         """Each step multiplies for its own scores and for the last step's output, and weighs while the second runs."""
-        k, qk, pv, turn, overlap = self._k, self._qk, self._pv, self.turns.turn, self._options.overlap
-        queries, keys, values = self._queries(), self._rings.keys.consumer, self._rings.values.consumer
+        k, qk, pv, turn, overlap = self._k, self._qk, self._pv, self.turns.turn, self._plan.overlap
+        queries, keys, values = self._next_queries(), self._keys, self._values
         scores, output, start = qk.zeros(), pv.zeros(), k.var(s32, walk.end - walk.step, name="start")
         softmax = Softmax(self._options, walk.rows.given, scores)
         edges = _Edges(k, walk, self._warpgroup, softmax, output)
@@ -192,14 +195,13 @@ class _Consumer:
                 step(previous, following)
 
         if not self._plan.holds_queries:
-            _give_back(self._rings.queries.consumer)
+            _give_back(self._queries)
         (value_tile,) = self._wait_for(values)
         with turn():
             pv.start(output, probabilities, value_tile.T)
         pv.wait()
         _give_back(values)
         walk.rows.store(walk.top, output, softmax)
-        k.bar_warp_sync()  # Without it, ptxas takes the lanes for diverged throughout the next tile.
 
 
 def _prefill(k: Builder, options: Options, given: Given) -> None:
@@ -212,7 +214,7 @@ def _prefill(k: Builder, options: Options, given: Given) -> None:
         *(Ring(k, [layout], plan.stages, **threads, multicast=multicast, fenced=False) for _ in "kv"),
     )
     schedule = Schedule(k, options, given, plan.pack, plan.consumers + (WARPGROUP if is_paged else TMA_THREADS))
-    roles = Roles(k, consumers=plan.consumers, registers=_REGISTERS[plan.warpgroups, is_paged])
+    roles = Roles(k, consumers=plan.consumers)
     if is_paged:
         dependent.wait_for_inputs(k)
         produce_pages(k, roles, schedule, rings)
@@ -226,8 +228,8 @@ def _prefill(k: Builder, options: Options, given: Given) -> None:
         produce_by_tma(k, roles, schedule, rings, maps)
     with roles.consumers():
         consumer = _Consumer(k, options, rings, roles.warpgroup)
-        with k.loop():
-            consumer.attend(Walk.of(k, *schedule.next_tile()))
+        with schedule.tiles() as walk:
+            consumer.attend(walk)
         consumer.turns.finish()
 
 

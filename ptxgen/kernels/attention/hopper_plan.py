@@ -30,6 +30,8 @@ class Plan(NamedTuple):
     """The consumer warpgroups, which take 64 rows of a tile each."""
     step: int
     """The keys of one step."""
+    overlap: bool
+    """Off where it would gain nothing: past a head of 128 the products set the pace, and under a cap the softmax."""
     holds_queries: bool
     """Whether the queries stay in registers, which spares shared memory a third of the first product's reads."""
     query_stages: int
@@ -47,18 +49,20 @@ class Plan(NamedTuple):
         if options.queries == "packed" and not options.page_size:
             raise InputError("On wgmma, packed queries attend to a paged cache; give a page_size.")
 
+        overlap = options.overlap and head <= 128 and not options.capped
+
         def spare_registers(step: int) -> int:
             output, scores, probabilities = head // 2, step // 2, step // 4
-            return _TILE_REGISTERS[warpgroups] - output - scores - probabilities * (1 + options.overlap)
+            return _TILE_REGISTERS[warpgroups] - output - scores - probabilities * (1 + overlap)
 
         def stages(step: int, query_stages: int) -> int:
             return min(_MOST_STAGES, (_SHARED_BYTES // options.row_bytes - query_stages * options.tile_m) // (2 * step))
 
         step = next(step for step in (128, 96, 64) if spare_registers(step) >= 0 and stages(step, 1) >= 2)
-        holds_queries = spare_registers(step) >= head // 4
+        holds_queries = spare_registers(step) >= head // 4 and not options.capped
         query_stages = 2 if stages(step, 2) >= 2 and not holds_queries else 1
         pack = options.group if options.page_size else 1
-        return cls(warpgroups, step, holds_queries, query_stages, stages(step, query_stages), pack)
+        return cls(warpgroups, step, overlap, holds_queries, query_stages, stages(step, query_stages), pack)
 
     @property
     def consumers(self) -> int:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.values import Reg
 from ptxgen.isa.targets import WARP_SIZE
-from ptxgen.isa.types import u32
+from ptxgen.isa.types import pred, u32
 from ptxgen.kernels.attention.cache import CacheReader
 from ptxgen.kernels.attention.hopper_plan import Rings, Walk
 from ptxgen.kernels.attention.schedule import Schedule
@@ -32,22 +32,16 @@ def produce_by_tma(k: Builder, roles: Roles, schedule: Schedule, rings: Rings, m
 
     with roles.producers():
         with roles.producer_warp(0):
-            with k.loop():
-                schedule.draw()
-                walk = Walk.of(k, *schedule.next_tile())
-                with k.if_(k.laneid == 0):
-                    copy(walk, rings.keys, maps[1])
-                k.bar_warp_sync()
+            with schedule.tiles(draws=k.var(pred, True)) as walk, k.if_(k.laneid == 0):
+                copy(walk, rings.keys, maps[1])
             finish(rings.keys)
             finish(schedule.ring)
+            k.ret()
         with roles.producer_warp(1):
-            with k.loop():
-                walk = Walk.of(k, *schedule.next_tile())
-                with k.if_(k.laneid == 0):
-                    with rings.queries.fill() as (stage,):
-                        stage.load(maps[0], (walk.rows.sequence.number, walk.top, walk.rows.first_head, 0))
-                    copy(walk, rings.values, maps[2])
-                k.bar_warp_sync()
+            with schedule.tiles() as walk, k.if_(k.laneid == 0):
+                with rings.queries.fill() as (stage,):
+                    stage.load(maps[0], (walk.rows.sequence.number, walk.top, walk.rows.first_head, 0))
+                copy(walk, rings.values, maps[2])
             finish(rings.values)
 
 
@@ -80,15 +74,13 @@ def produce_pages(k: Builder, roles: Roles, schedule: Schedule, rings: Rings) ->
                 reader.fetch(start.view(u32), {plane: stage})
 
     with roles.producers() as thread:
-        with k.if_(uniform(k, thread) < GATHERERS):
-            with k.loop():
-                with roles.producer_warp(0):
-                    schedule.draw()
-                gather(Walk.of(k, *schedule.next_tile()), 0, rings.keys, thread)
+        first_thread = uniform(k, thread)
+        with k.if_(first_thread < GATHERERS):
+            with schedule.tiles(draws=first_thread == 0) as walk:
+                gather(walk, 0, rings.keys, thread)
             rings.keys.finish()  # A thread must outlive its copies.
         with k.else_():
-            with k.loop():
-                walk = Walk.of(k, *schedule.next_tile())
+            with schedule.tiles() as walk:
                 with _gathered(k, rings.queries) as stage:
                     walk.rows.fetch(walk.top, stage, GATHERERS, thread - GATHERERS)
                 gather(walk, 1, rings.values, thread - GATHERERS)

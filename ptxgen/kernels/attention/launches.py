@@ -129,7 +129,7 @@ def _on_wgmma(options: Options, arguments: dict[str, Any], chip: Chip) -> Launch
 
 def _arrangements(options: Options, tokens: int) -> list[Options]:
     """The ways to run on `wgmma`. The first follows FlashAttention-3's choices, where this kernel has them."""
-    is_long, found = tokens >= _MANY_TOKENS, [options, evolve(options, overlap=False)]
+    is_long, found = tokens >= _MANY_TOKENS, [options, evolve(options, overlap=False)][: 1 + Plan.of(options).overlap]
     if options.page_size:
         return found
     if options.head <= 64:

@@ -1,6 +1,5 @@
 """Which keys a query sees, and keeping the keys and values that it does not see out of its result."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from attrs import evolve, frozen
 
 from ptxgen.builder.builder import Builder
 from ptxgen.builder.convert.bits import chunks, each_half, vector
+from ptxgen.builder.pointers import Ptr
 from ptxgen.builder.values import Reg
 from ptxgen.isa.types import f32, pred, s32, u32
 from ptxgen.tiles.copy import TiledCopy
@@ -115,21 +115,25 @@ def set_aside_not_finite(
     `threads` that read the tile take part, and `sync` is their barrier.
     """
     k, spans = output.k, _spans_by_row(output, visible)
-    is_finite = functools.partial(k.testp, "finite")
-    offsets, variables = output.partition.values.tolist(), output.variables()
-    with k.for_(values.shape[0]) as key:
+    (keys, head), layout, pair = values.shape, values.layout, vector(values.element.ptx, 2)
+    columns, variables = sorted(set(output.partition.values[:, 1].tolist())), output.variables()
+
+    def place(plain_bytes: Reg[u32]) -> Ptr[u32]:
+        return values.pointer.view(u32, layout.byte_swizzle(plain_bytes))
+
+    with k.for_(keys) as key:
         sees = {row: span.holds(key.view(s32)) for row, span in spans.items()}
-        corner = output.coordinates()[0][1]
-        for pair in chunks(sorted({column for _, column in offsets}), 2):
-            place = values.pointer + values.layout.layout(key, corner + pair[0]) * 2
-            loaded = k.ld(place.view(u32)).view(vector(values.element.ptx, 2))
-            for column, value in zip(pair, k.convert(f32, [loaded]), strict=True):
-                is_odd = ~is_finite(value)
+        corner = layout.plain(key, output.coordinates()[0][1]) * 2
+        for both in chunks(columns, 2):
+            loaded = k.ld(place(corner + layout.byte_offset(0, both[0]))).view(pair)
+            for column, value in zip(both, k.convert(f32, [loaded]), strict=True):
+                is_odd = ~k.testp("finite", value)
                 for row, seen in sees.items():
                     variable = variables[output.partition.positions[row, column]]
                     k.add(variable, value, out=variable, when=is_odd & seen)
     sync()
-    share = TiledCopy.row_major(values.element, values.shape, threads).get_slice(k, thread)
-    with k.if_(thread < len(share.partition.threads)):
-        share.load(values).to(f32).map(lambda value: k.selp(value, 0.0, is_finite(value))).store(values)
+    with k.for_(thread * 2, keys * head, threads * 2) as at:
+        word = place(layout.plain(at // head, at % head) * 2)
+        kept = [k.selp(value, 0.0, k.testp("finite", value)) for value in k.convert(f32, [k.ld(word).view(pair)])]
+        k.st(word, k.convert(pair, kept)[0].view(u32))
     sync()

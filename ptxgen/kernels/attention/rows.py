@@ -33,12 +33,16 @@ def tile_layout(element: str, rows: int, columns: int) -> SharedLayout:
 
 
 class RowCopy:
-    """How `threads` threads share the copying of tiles of `rows` rows. `numbers` are the rows of this thread."""
+    """How `threads` threads share the copying of tiles of `rows` rows.
+
+    This thread has `place` among the `across` that copy the rows `first + number`, for each of `numbers`.
+    """
 
     def __init__(self, k: Builder, rows: int, row_bytes: int, threads: int, thread: Reg[u32]) -> None:
         self._k, self._thread, self._threads = k, thread, threads
-        self._across = max(min(_LINE, power_above(-(-row_bytes // VECTOR_BYTES))), threads // rows)
-        self.first, self.numbers = thread // self._across, range(0, rows, threads // self._across)
+        self.across = max(min(_LINE, power_above(-(-row_bytes // VECTOR_BYTES))), threads // rows)
+        self.place = thread % self.across
+        self.first, self.numbers = thread // self.across, range(0, rows, threads // self.across)
 
     def copier(self, layout: SharedLayout, align: int) -> "TileCopier":
         """The copy into tiles of one layout, from rows that start at multiples of `align` bytes."""
@@ -46,14 +50,14 @@ class RowCopy:
         piece = math.gcd(row_bytes, align)
 
         def offset(thread: Any, row: int, start: int) -> Any:
-            column = (thread % self._across * piece + start) * 8 // layout.bits
-            return layout.layout(thread // self._across + row, column) * layout.bits // 8
+            column = (thread % self.across * piece + start) * 8 // layout.bits
+            return layout.layout(thread // self.across + row, column) * layout.bits // 8
 
         # Places that differ by one constant in every thread share a register, whatever swizzle is in the way.
         registers: dict[bytes, tuple[Reg[u32], int]] = {}
-        own, moves = self._thread % self._across * piece, []
-        for start in range(0, row_bytes, self._across * piece):
-            is_active = None if start + self._across * piece <= row_bytes else own < row_bytes - start
+        own, moves = self.place * piece, []
+        for start in range(0, row_bytes, self.across * piece):
+            is_active = None if start + self.across * piece <= row_bytes else own < row_bytes - start
             for number, row in enumerate(self.numbers):
                 table = offset(np.arange(self._threads), row, start)
                 if (pattern := (table - table[0]).tobytes()) not in registers:

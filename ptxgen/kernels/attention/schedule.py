@@ -1,5 +1,7 @@
 """Handing tiles of queries to the blocks of a persistent kernel, the longest first."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from attrs import astuple
@@ -9,11 +11,12 @@ from ptxgen.builder.values import Reg
 from ptxgen.isa.targets import WARP_SIZE
 from ptxgen.isa.types import pred, u32
 from ptxgen.kernels.attention.arguments import Given
+from ptxgen.kernels.attention.hopper_plan import Walk
 from ptxgen.kernels.attention.options import Options
 from ptxgen.kernels.attention.sequences import QueryRows, Sequence, find_tile
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.nested import ceil_div
-from ptxgen.tiles.ring import Ring
+from ptxgen.tiles.ring import ConsumerCursor, Ring
 from ptxgen.tiles.shared_layout import SharedLayout
 from ptxgen.tiles.thread import uniform
 
@@ -64,7 +67,7 @@ class Schedule:
                 word.set(value)
             k.break_()
 
-    def draw(self) -> None:
+    def _draw(self) -> None:
         """From one whole warp of each block, find the next tile and publish it."""
         k, words = self._k, list[Any](self._k.vars(u32, _WORDS, _NO_HEAD))
         if self.blocks == 1:
@@ -82,11 +85,17 @@ class Schedule:
                     k.st_async(place + at, words[at : at + 4], barrier)
         k.bar_warp_sync()
 
-    def next_tile(self) -> tuple[QueryRows, Reg[u32]]:
-        """The next tile's rows, and the first of them. When no tile is left, this leaves the device loop around it."""
-        k = self._k
-        with self.ring.drain() as (stage,):
-            first_head, top, *sequence = (uniform(k, k.ld(stage.pointer.view(u32) + at)) for at in range(_WORDS - 1))
-        k.break_(when=first_head == _NO_HEAD)
-        first_head = first_head + k.special("%cluster_ctarank") if self.blocks > 1 else first_head
-        return QueryRows(k, self._options, self._given, Sequence(*sequence), first_head, self._pack), top
+    @contextmanager
+    def tiles(self, draws: Reg[pred] | None = None) -> Iterator[Walk]:
+        """A device loop over the block's tiles. One warp of the block, that in which `draws` holds, also finds them."""
+        k, cursor = self._k, ConsumerCursor(self.ring)
+        with k.loop():
+            if draws is not None:
+                with k.if_(draws):
+                    self._draw()
+            with cursor.drain() as (stage,):
+                head, top, *sequence = (uniform(k, k.ld(stage.pointer.view(u32) + at)) for at in range(_WORDS - 1))
+            k.break_(when=head == _NO_HEAD)
+            head = head + k.special("%cluster_ctarank") if self.blocks > 1 else head
+            yield Walk.of(k, QueryRows(k, self._options, self._given, Sequence(*sequence), head, self._pack), top)
+            k.bar_warp_sync()  # Without it, ptxas takes the lanes for diverged throughout the next tile.

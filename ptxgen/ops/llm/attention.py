@@ -11,6 +11,7 @@ from ptxgen.ops.call import Call
 from ptxgen.ops.launching import chip_of
 from ptxgen.ops.llm.attending import Attending, Scoring, as_list, fake_results, traced_result
 from ptxgen.ops.llm.kv_cache import KvCache, Stored
+from ptxgen.ops.replays import replayed
 from ptxgen.ops.tracing import Tensor, is_traced, torch_op
 from ptxgen.runtime.device import Device
 
@@ -26,6 +27,7 @@ class Extent(NamedTuple):
     """The kernel adds this to each length, so that a model can pass the positions from before its step."""
 
 
+@replayed
 def fmha_prefill(
     q: Any,
     k_cache: Any,
@@ -57,6 +59,7 @@ def fmha_prefill(
     return (_trace if is_traced(q) else attend)(q, 4, *stored, extent, scoring, tune, out, device)
 
 
+@replayed
 def fmha_decode(
     q: Any,
     k_cache: Any,
@@ -116,30 +119,6 @@ def attend(
             launch = launches.decode(attending.options, batch, capacity, chip)
         attending.run(launch, tune, lengths=lengths, counts=counts, added=extent.added)
         return attending.result()
-
-
-def run_fmha_prefill(
-    q: Any,
-    k: Any,
-    v: Any,
-    lengths: Any,
-    counts: Any,
-    causal: bool,
-    scale: float | None,
-    static: bool,
-    out: Any = None,
-    *,
-    added: int = 0,
-    window: int | None = None,
-) -> Any:
-    extent = Extent(lengths, counts, causal, static, added)
-    return attend(q, 4, Stored(k), Stored(v), extent, Scoring(scale, window), out=out)
-
-
-def run_fmha_decode(
-    q: Any, k: Any, v: Any, lengths: Any, scale: float | None, out: Any = None, *, added: int = 0
-) -> Any:
-    return attend(q, 3, Stored(k), Stored(v), Extent(lengths, added=added), Scoring(scale), out=out)
 
 
 def _trace(

@@ -17,6 +17,7 @@ from ptxgen.ops.homes import ALIGNMENT, IN_NUMPY
 from ptxgen.ops.launching import chip_of
 from ptxgen.ops.llm.attending import Attending, Scoring, as_list, fake_results, traced_result
 from ptxgen.ops.llm.kv_cache import KvCache, Stored
+from ptxgen.ops.replays import replayed
 from ptxgen.ops.strided import strided
 from ptxgen.ops.tracing import Tensor, is_traced, torch_op
 from ptxgen.runtime.device import Device
@@ -52,6 +53,7 @@ def _starts(call: Call, query_starts: Any, sequences: int, tokens: int) -> Any:
     return buffer
 
 
+@replayed
 def paged_attention(
     q: Any,
     k_pages: Any,
@@ -160,6 +162,7 @@ def _paged_attention(
     return as_list(_attend(q, *stored, (block_table, lengths, query_starts), scoring, tune, None, on))
 
 
+@replayed
 def paged_append(
     k: Any,
     v: Any,

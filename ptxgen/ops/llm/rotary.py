@@ -12,6 +12,7 @@ from ptxgen.ops.call import Call
 from ptxgen.ops.launching import chip_of
 from ptxgen.ops.llm.attending import Attending, Scoring
 from ptxgen.ops.llm.kv_cache import F32, KvCache, Stored
+from ptxgen.ops.replays import replayed
 from ptxgen.ops.tracing import Tensor, is_traced, torch_op
 from ptxgen.runtime.device import Device
 
@@ -35,6 +36,7 @@ def _rotation(call: Call, head: int, frequencies: Any, q_weight: Any, k_weight: 
     return named | {"eps": require_number("eps", eps)}
 
 
+@replayed
 def rope_cache(
     qkv: Any,
     k_cache: Any,
@@ -108,6 +110,7 @@ def _rope_cache(
     return run_rope_cache(qkv, k_cache, v_cache, frequencies, positions, q_weight, k_weight, eps, None, on)
 
 
+@replayed
 def rope_decode(
     qkv: Any,
     k_cache: Any,
