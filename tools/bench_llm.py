@@ -223,7 +223,7 @@ def _ratio(own: float, peer: float) -> str:
 def main() -> None:
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     print(
-        "| Attention | Target | All | Other than MMAs | Long step | Registers | Triton's tile, warps, spilled bytes |"
+        "| Attention | Target | All | Other than MMAs | Whole loop | Registers | Triton's tile, warps, spilled bytes |"
     )
     print("|---" * 7 + "|")
     for case in ATTENTION:

@@ -1,6 +1,7 @@
 """The self-test: comparing a GPU with the simulator, and the simulator with references on the host."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -42,9 +43,9 @@ def _tcgen05_trial(kernel: Kernel, target: Target, params: Mapping[str, Any]) ->
     return WORKLOADS[kernel.name].job(kernel, nearest_chip(target).with_sms(2), asked, (130, 264, 384)).trial(target)
 
 
-def _library_trial(kernel: Kernel, target: Target) -> Trial:
+def _library_trial(kernel: Kernel, target: Target, /, **params: Any) -> Trial:
     workload = WORKLOADS[kernel.name]
-    return workload.job(kernel, nearest_chip(target), kernel.defaults, workload.to_try).trial(target)
+    return workload.job(kernel, nearest_chip(target), kernel.defaults | params, workload.to_try).trial(target)
 
 
 def _library_trials(target: Target) -> Trials:
@@ -55,6 +56,11 @@ def _library_trials(target: Target) -> Trials:
         except TargetError:
             continue
         trials[name] = partial(_library_trial, kernel, target)
+        for variant in WORKLOADS[name].variants:
+            with suppress(TargetError):
+                kernel.build(target, **variant)
+                choices = " ".join(f"{key}={value}" for key, value in variant.items())
+                trials[f"{name}, {choices}"] = partial(_library_trial, kernel, target, **variant)
         for params in _ON_TCGEN05.get(name, ()) if exists_on(TCGEN05, target) else ():
             choices = " ".join(f"{key}={value}" for key, value in params.items())
             trials[f"{name} on tcgen05, {choices}"] = partial(_tcgen05_trial, kernel, target, params)

@@ -137,14 +137,21 @@ def _paged_append(_: Chip, params: Params, tokens: int) -> Job:
     return job_of(launches.paged_append(options, tokens), given, reference, tolerance=0)
 
 
+_PAIR = {"heads": 2, "kv_heads": 1}
 WORKLOADS = {
     "attention_decode": Workload(
         lambda chip, params, batch, keys: _attention(kernels.attention_decode, chip, params, batch, 1, keys),
         (1, 140),
         (32, 4096),
+        [_PAIR | {"splits": 2, "page_size": 16, "cache": "e4m3"}],
     ),
     "attention_prefill": Workload(partial(_prefill, kernels.attention_prefill), (9, 70), (4096, 4096)),
-    "attention_prefill_wgmma": Workload(partial(_prefill, kernels.attention_prefill_wgmma), (9, 270), (4096, 4096)),
+    "attention_prefill_wgmma": Workload(
+        partial(_prefill, kernels.attention_prefill_wgmma),
+        (9, 270),
+        (4096, 4096),
+        [_PAIR | {"multicast": True}, _PAIR | {"page_size": 16, "queries": "packed"}],
+    ),
     "fmha_decode": Workload(
         lambda chip, params, keys: _attention(kernels.fmha_decode, chip, params, 1, 1, keys), (140,), (8192,)
     ),

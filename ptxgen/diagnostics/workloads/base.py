@@ -52,6 +52,8 @@ class Workload:
     make: Callable[..., Job]
     to_try: tuple[int, ...]
     to_time: tuple[int, ...]
+    variants: Sequence[Mapping[str, Any]] = ()
+    """Other parameters to check the kernel with, on the targets that can build them."""
 
     def job(self, kernel: Kernel, chip: Chip, params: Mapping[str, Any], shape: Sequence[int]) -> Job:
         """Return a job that runs this very kernel, with those of `params` that the shape does not decide."""
