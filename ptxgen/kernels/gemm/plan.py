@@ -262,6 +262,16 @@ class Plan(ABC):
         return Ring.shared_bytes(layouts, 1) if self.has_producer else Pipeline.stage_bytes(layouts)
 
     @property
+    def best_store(self) -> str:
+        """For a main loop that has a TMA store: "tma" where that can write this result, and else "direct"."""
+        return "tma" if self.out_bits == 16 and self.operation.align >= 8 else "direct"
+
+    def require_store(self) -> None:
+        """Refuse a TMA store of a result that it cannot write."""
+        if self.config.store == "tma" != self.best_store:
+            raise InputError('TMA stores results of 16 bits, where align is 8 or more; use store="direct".')
+
+    @property
     def out_piece(self) -> SharedLayout:
         """With `store="tma"`, the layout of one box of the result."""
         raise InputError(f'A GEMM fed by {self.config.pipeline} stores from its registers; use store="auto".')

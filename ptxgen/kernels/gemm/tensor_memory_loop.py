@@ -67,10 +67,10 @@ class TensorMemoryLoop(Plan):
         """Pairs and single blocks at several widths. Few rows are left to `mma.sync`, where that takes the operands."""
         plan = cls(target, operation, Config())
         if multiplies_on_tcgen05(plan.a, plan.b, target) and (problem.m > FEW_ROWS or plan.a.inner_group):
-            store = "tma" if plan._can_store_by_tma() else "direct"
+            plan = plan.but(tile_m=TENSOR_LANES, pipeline="tcgen05", store=plan.best_store)
             for blocks in (2, 1) if problem.m > TENSOR_LANES else (1,):
                 for columns in (256, 192, 128, 64, 32):
-                    yield plan.but(tile_m=128, tile_n=columns, pipeline="tcgen05", cluster_m=blocks, store=store).config
+                    yield plan.but(tile_n=columns, cluster_m=blocks).config
 
     def is_asked_for(self) -> bool:
         """`auto` means this loop only for block scales, which no `mma.sync` of these targets takes."""
@@ -84,8 +84,7 @@ class TensorMemoryLoop(Plan):
             raise InputError(f'tcgen05 cannot multiply {self.a.text} by {self.b.text} here; use pipeline="auto".')
         if asked.cluster_n > 1:
             raise InputError("On tcgen05 a cluster is a pair of blocks along M; use cluster_n=1.")
-        if asked.store == "tma" and not self._can_store_by_tma():
-            raise InputError('TMA stores results of 16 bits, where align is 8 or more; use store="direct".')
+        self.require_store()
         if asked.tile_k not in (0, depth := _STAGE_ROW_BITS // self.a.bits):
             raise InputError(f"On tcgen05 a stage has 128 bytes of a row, so tile_k is {depth}; not {asked.tile_k}.")
         widest = self._widest_in_registers if self._holds_totals else WIDEST // self.products
@@ -97,9 +96,6 @@ class TensorMemoryLoop(Plan):
                 f"not {asked.tile_m}x{columns}."
             )
         return plan.with_stages(_MOST_STAGES)
-
-    def _can_store_by_tma(self) -> bool:
-        return self.out_bits == 16 and self.operation.align >= 8
 
     @property
     def _holds_totals(self) -> bool:

@@ -80,9 +80,8 @@ class WarpgroupLoop(Plan):
     @classmethod
     def _variants(cls, target: Target, operation: Operation, rows: Any, columns: Any) -> Iterator[Config]:
         tile = cls(target, operation, Config(tile_m=rows, tile_n=columns, pipeline="wgmma"))
-        store = "tma" if tile._can_store_by_tma() else "direct"
         for down, across in [(1, 1), (2, 1), (1, 2)]:
-            yield tile.but(cluster_m=down, cluster_n=across, store=store).config
+            yield tile.but(cluster_m=down, cluster_n=across, store=tile.best_store).config
 
     def _takes_operands(self) -> bool:
         is_plain = native_atom(self.a, self.b, self.target) and not self.a.inner_group
@@ -98,8 +97,7 @@ class WarpgroupLoop(Plan):
             raise InputError(f'wgmma cannot feed this tile of {self.a.text} by {self.b.text}; use pipeline="auto".')
         if self.cluster > 2:
             raise InputError("A cluster has two blocks, along M or along N; make the other side 1.")
-        if self.config.store == "tma" and not self._can_store_by_tma():
-            raise InputError('TMA stores results of 16 bits, where align is 8 or more; use store="direct".')
+        self.require_store()
         plan = self.but(pipeline="wgmma", unroll=self.config.unroll or 1)._with_tile()
         if not plan._fits_registers():
             raise plan.no_tile()
@@ -118,9 +116,6 @@ class WarpgroupLoop(Plan):
         if self.passes > 1 and depth != self.run:
             raise self.no_tile()
         return self.but(tile_k=depth)
-
-    def _can_store_by_tma(self) -> bool:
-        return self.out_bits == 16 and self.operation.align >= 8
 
     @property
     def _totals(self) -> int:
