@@ -1,6 +1,6 @@
 """The whole path: write and assemble kernels, and run a linear layer on a seeded or a real matrix.
 
-The layer runs through the H100's kernels and the RTX 5090's: on the GPU if it is of that kind, and else on the simulator.
+The layer runs through the H100's kernels and the RTX 5090's, on the GPU if it is of that kind or else on the simulator.
 """
 
 import argparse

@@ -97,8 +97,11 @@ class Matrix:
         if block is None:
             return k.ld(scales, nc=True)
         if block == 1:
-            line = GlobalTensor.of(k, scales, (self._rows, 1), (groups, 0)).narrow(0, first, height)
-            line = line.clamped(0) if group else line
+            line = GlobalTensor.of(k, scales, (self._rows, 1), (groups, 0))
+            if group:  # In the main loop, rows past the last repeat it, and `values` may have no others.
+                line = line.narrow(0, k.min(first, self._rows - 1), height).clamped(0)
+            else:
+                line = line.narrow(0, first, height)
             return values.load_matching(line.T if self.axis else line)
 
         def scale(row: Index) -> Reg[Any]:

@@ -162,8 +162,6 @@ class TensorMemoryLoop(Plan):
     @property
     def _part_width(self) -> int:
         """The number of columns that the epilogue works on at a time."""
-        if self._has_many_scales:  # They are loaded unguarded, so no part may lie wholly past the last row of B.
-            return self.config.tile_n
         is_wide = self.config.tile_n % (2 * _NARROWEST_PART) == 0 and not (self._holds_totals or self.operation.gated)
         return _NARROWEST_PART << is_wide
 
