@@ -135,6 +135,10 @@ def main(arguments: list[str] | None = None) -> None:
         _end(INTERRUPTED)
     except BrokenPipeError:
         _end(PIPE_CLOSED)
+    except MemoryError:
+        with suppress(OSError):
+            say("MemoryError: The host ran out of memory; use smaller arrays, or free some.")
+        _end(2)
     except (PtxgenError, OSError) as error:
         with suppress(OSError):
             say(error.render() if isinstance(error, PtxgenError) else f"{type(error).__name__}: {error}")

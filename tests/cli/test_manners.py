@@ -106,3 +106,9 @@ def test_colour_and_progress_are_for_a_terminal_alone(cli, monkeypatch):
     assert "Generating" in in_terminal("gen absmax -t sm_80 -o out/")
     for line in ("diff a.ptx b.ptx", "gen absmax -t sm_80 -o out/", "--help", "gen --nonsense"):
         assert not re.search("\x1b|Generating", "".join(cli(line)[1:]))
+
+
+def test_running_out_of_memory_is_a_refusal(cli, monkeypatch):
+    monkeypatch.setattr("ptxgen.builder.kernel.Kernel.build", lambda *_, **__: bytearray(1 << 62))
+    done = cli("gen absmax -t sm_80 -o out/")
+    assert (done.code, "ran out of memory" in done.err) == (2, True)
