@@ -142,7 +142,12 @@ class _Writer:
         obstacles = " or ".join(["is_diverted(device, home)", *self._overlaps(addresses)])
         stream = "torch_stream()" if home is IN_TORCH else "device._local.thread.stream or 0"
         body = [f"if {obstacles}: return None", f"stream = {stream}", *self._lines, f"return {returned}"]
-        scope = self._scope | {"device": device, "home": home, "address": _address, "is_diverted": is_diverted}
+        scope: dict[str, Any] = self._scope | {
+            "device": device,
+            "home": home,
+            "address": _address,
+            "is_diverted": is_diverted,
+        }
         scope |= {"workspace_for": workspace_for, "QuantizedTensor": QuantizedTensor}
         scope["torch_stream"] = foreign.torch_stream(device._backend.place) if home is IN_TORCH else None
         exec(compile("\n    ".join(["def replay(given, a, p):", *body]), "<ptxgen replay>", "exec"), scope)

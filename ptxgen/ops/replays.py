@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from ptxgen.formats.schemes import Scheme
-from ptxgen.ops.homes import IN_TORCH, ON_DEVICE
+from ptxgen.ops.homes import IN_TORCH, ON_DEVICE, OnHost
 from ptxgen.ops.replay_writer import Replay, is_diverted, write_replay
 from ptxgen.ops.tensor import QuantizedTensor
 from ptxgen.runtime import foreign
@@ -118,8 +118,8 @@ def _device_of(given: tuple[Any, ...], arrays: list[Any]) -> tuple[Device, bool]
     """
     tensors = [array for array in arrays if foreign.is_torch(array)]
     device = get_device(f"cuda:{tensors[0].get_device()}") if tensors else arrays[0].device
-    homes = {x._home if type(x) is QuantizedTensor else ON_DEVICE for x in given if type(x) in (Array, QuantizedTensor)}
-    if not isinstance(device, Gpu) or (tensors and ON_DEVICE in homes):
+    ready = sum(len(x._buffers) for x in given if type(x) is QuantizedTensor and isinstance(x._home, OnHost))
+    if not isinstance(device, Gpu) or (tensors and len(tensors) + ready < len(arrays)):
         return None
     return device, bool(tensors)
 
@@ -135,7 +135,7 @@ def _record(
     thread, home = device._thread, IN_TORCH if in_torch else ON_DEVICE
     if is_diverted(device, home):
         return call()
-    thread.journal = journal = []
+    thread.journal = journal = list[tuple[Any, ...]]()
     try:
         result = call()
     finally:

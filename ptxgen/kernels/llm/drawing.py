@@ -182,7 +182,7 @@ class _Draw:
         return members.select(floor, lambda value: k.selp(1, scaled(value), counts), lambda _: target)
 
 
-@kernel(block=THREADS, grid=1, requires="redux.sync.add.u32")
+@kernel(block=THREADS, grid=1, min_blocks=1, requires="redux.sync.add.u32")
 def sample_rows(
     k: Builder,
     tokens: Ptr[u32],
