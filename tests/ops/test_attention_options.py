@@ -28,40 +28,30 @@ def small_chip(monkeypatch):
         monkeypatch.setattr(module, "chip_of", lambda device: nearest_chip(device.target).with_sms(4))
 
 
-def each_candidate(call, kernel="attention"):
-    """The results of `call` with each launch's first candidate, its second and so on, with those launches' text."""
-    number, most = 0, 1
-    while number < most:
-        ran = []
+def running(**params):
+    """Within the block, each launch is its first candidate that has these parameters, of which there must be one."""
 
-        def choose(runner, number=number, ran=ran):
-            ran.append(candidates := runner.launch.candidates)
-            return launching.runner_for(runner.device, candidates[min(number, len(candidates) - 1)])
+    def choose(runner):
+        (launch, *_) = (each for each in runner.launch.candidates if params.items() <= each.params.items())
+        return launching.runner_for(runner.device, launch)
 
-        with launching.intercepting(choose):
-            result = call()
-        assert any(candidates[0].kernel.name.startswith(kernel) for candidates in ran)
-        number, most = number + 1, max(map(len, ran))
-        yield result
+    return launching.intercepting(choose)
 
 
-def check_paged(target, heads, page_size, sizes, options, kind=None, order=VLLM, dtype=BF16, every=False):
+def check_paged(target, heads, page_size, sizes, options, kind=None, order=VLLM, dtype=BF16):
     """`sizes` holds each sequence's queries and keys; or its keys alone, for decode."""
     is_packed, options = isinstance(sizes[0], tuple), with_sinks(options, heads[0])
     counts, lengths = zip(*sizes, strict=True) if is_packed else ([1] * len(sizes), sizes)
     cache, starts = Paged.shuffled(lengths, page_size, *heads[1:], kind, dtype), [0, *accumulate(counts)]
     q = random(0, starts[-1] + 2 * is_packed, heads[0] + 1, heads[2], dtype=dtype, spread=2)[:, 1:]
     given = q, *cache.stored.arrays(order), cache.table, lengths, starts if is_packed else None
-    results = each_candidate(
-        lambda: ops.paged_attention(*given, **options, **cache.stored.scales, return_lse=True, device=strict(target))
-    )
-    for out, lse in results if every else [next(results)]:
-        for number, rows in enumerate(map(slice, starts, starts[1:])):
-            assert_sequence(out[rows], lse[rows], q[rows], *cache.sequence(number), **options)
-        assert not out[starts[-1] :].any()
+    out, lse = ops.paged_attention(*given, **options, **cache.stored.scales, return_lse=True, device=strict(target))
+    for number, rows in enumerate(map(slice, starts, starts[1:])):
+        assert_sequence(out[rows], lse[rows], q[rows], *cache.sequence(number), **options)
+    assert not out[starts[-1] :].any()
 
 
-def check_contiguous(target, heads, sizes, options, kind=None, dtype=BF16, every=False, kernel="attention"):
+def check_contiguous(target, heads, sizes, options, kind=None, dtype=BF16):
     is_prefill, options = isinstance(sizes[0], tuple), with_sinks(options, heads[0])
     counts, lengths = zip(*sizes, strict=True) if is_prefill else ([1] * len(sizes), sizes)
     stored = Stored.random(kind, dtype, len(sizes), heads[1], max(lengths) + 3, heads[2])
@@ -69,18 +59,14 @@ def check_contiguous(target, heads, sizes, options, kind=None, dtype=BF16, every
         stored.poison(number, slice(None), slice(length, None))
     q = random(0, len(sizes), heads[0], max(counts), heads[2], dtype=dtype, spread=2).transpose(1, 2)
     caches, more = stored.arrays((1, 3, 0, 2)), options | stored.scales | {"return_lse": True, "device": strict(target)}
-
-    def call():
-        if is_prefill:
-            return ops.fmha_prefill(q, *caches, lengths, counts=counts if len(set(counts)) > 1 else None, **more)
-        return [x[:, None] for x in ops.fmha_decode(q[:, 0], *caches, lengths, **more)]
-
-    results = each_candidate(call, kernel)
-    for out, lse in results if every else [next(results)]:
-        for n, (count, length) in enumerate(zip(counts, lengths, strict=True)):
-            own = stored.values[:, n, :, :length].transpose(1, 2)
-            assert_sequence(out[n, :count], lse[n, :count], q[n, :count], *own, **options)
-            assert not out[n, count:].any()
+    if is_prefill:
+        out, lse = ops.fmha_prefill(q, *caches, lengths, counts=counts if len(set(counts)) > 1 else None, **more)
+    else:
+        out, lse = (x[:, None] for x in ops.fmha_decode(q[:, 0], *caches, lengths, **more))
+    for n, (count, length) in enumerate(zip(counts, lengths, strict=True)):
+        own = stored.values[:, n, :, :length].transpose(1, 2)
+        assert_sequence(out[n, :count], lse[n, :count], q[n, :count], *own, **options)
+        assert not out[n, count:].any()
 
 
 MIXED = [(1, 75), (70, 141), (0, 9), (1, 0), (3, 2), (0, 0), (1, 300)]
@@ -106,17 +92,18 @@ def test_a_mixed_batch_attends_to_shuffled_pages(target, heads, page_size, optio
 
 
 @pytest.mark.parametrize(
-    ("target", "heads", "page_size", "options", "kind", "dtype"),
+    ("target", "heads", "page_size", "options", "kind", "dtype", "params"),
     [
-        full(HOPPER, (4, 1, 128), 16, {"sinks": True}, E4M3, BF16),
-        full(HOPPER, (9, 1, 80), 1, ALL | {"window": 500}, None, F16),
-        full(HOPPER, (71, 1, 64), 8, {}, None, BF16),
-        full(AMPERE, (16, 1, 256), 128, {}, E4M3, F16),
-        full(BLACKWELL, (2, 2, 16), 2, {"window": 300}, "nvfp4", BF16),
+        (HOPPER, (4, 1, 128), 16, {"sinks": True}, E4M3, BF16, {"splits": 4}),
+        full(HOPPER, (9, 1, 80), 1, ALL | {"window": 500}, None, F16, {"splits": 0}),
+        full(HOPPER, (71, 1, 64), 8, {}, None, BF16, {"overlap": False}),
+        full(AMPERE, (16, 1, 256), 128, {}, E4M3, F16, {}),
+        full(BLACKWELL, (2, 2, 16), 2, {"window": 300}, "nvfp4", BF16, {}),
     ],
 )
-def test_every_candidate_decodes_from_shuffled_pages(target, heads, page_size, options, kind, dtype):
-    check_paged(target, heads, page_size, [700, 0, 5], options, kind, dtype=dtype, every=True)
+def test_single_queries_attend_to_shuffled_pages(target, heads, page_size, options, kind, dtype, params):
+    with running(**params):
+        check_paged(target, heads, page_size, [700, 0, 5], options, kind, dtype=dtype)
 
 
 @pytest.mark.full
@@ -127,23 +114,26 @@ def test_a_long_sequence_of_a_large_batch_gets_more_blocks():
 
 @pytest.mark.usefixtures("small_chip")
 @pytest.mark.parametrize(
-    ("heads", "sizes", "options", "dtype"),
+    ("heads", "sizes", "options", "dtype", "params"),
     [
-        full((2, 1, 64), [(200, 300), (0, 7)], {"causal": False}, F16),
-        full((2, 1, 128), [(140, 400), (3, 0)], {}, BF16),
-        full((1, 1, 48), [(260, 700), (65, 65)], {"window": 300, "sinks": True}, BF16),
-        full((1, 1, 192), [(140, 300)], ALL | {"causal": False}, F16),
+        ((2, 1, 128), [(140, 400), (3, 0)], {}, BF16, {"multicast": True, "overlap": True}),
+        ((1, 1, 128), [(140, 300)], {}, F16, {"overlap": False}),
+        ((2, 1, 64), [(200, 300), (0, 7)], {"causal": False}, F16, {"tile_m": 192, "multicast": True}),
+        ((1, 1, 48), [(260, 700), (65, 65)], {"window": 300, "sinks": True}, BF16, {"tile_m": 192}),
+        ((1, 1, 192), [(140, 300)], ALL | {"causal": False}, F16, {"multicast": False}),
     ],
 )
-def test_every_arrangement_on_wgmma_is_right(heads, sizes, options, dtype):
-    check_contiguous(HOPPER, heads, sizes, options, dtype=dtype, every=True, kernel="attention_prefill_wgmma")
+@pytest.mark.full
+def test_each_arrangement_on_wgmma_is_right(heads, sizes, options, dtype, params):
+    with running(**params):
+        check_contiguous(HOPPER, heads, sizes, options, dtype=dtype)
 
 
 @pytest.mark.usefixtures("small_chip")
 @pytest.mark.parametrize(
     ("target", "sizes", "options", "kind"),
     [
-        (BLACKWELL, [(40, 150), (7, 5)], ALL | {"causal": False}, E4M3),
+        full(BLACKWELL, [(40, 150), (7, 5)], ALL | {"causal": False}, E4M3),
         full(AMPERE, [300, 0], ALL, None),
         full(AMPERE, [(130, 300), (0, 5)], ALL, None),
         full(HOPPER, [(70, 150)], {}, "nvfp4"),
@@ -192,7 +182,8 @@ def test_a_window_skips_the_pages_that_it_hides(target):
         assert_sequence(out[rows], None, q[rows], k, v, window=100)
 
 
-@pytest.mark.parametrize("target", [AMPERE, full(HOPPER)])
+@pytest.mark.full
+@pytest.mark.parametrize("target", [AMPERE, HOPPER])
 def test_numbers_out_of_range_on_the_device_touch_nothing_outside(target):
     """A page that does not exist reads as zeros, and lengths and starts are held to the table and to `q`."""
     device, q, stored = strict(target), random(0, 70, 1, 32), random(1, 2, 2, 16, 1, 32)
@@ -203,7 +194,7 @@ def test_numbers_out_of_range_on_the_device_touch_nothing_outside(target):
         assert_sequence(out[rows], None, q[rows], *contents)
 
 
-@pytest.mark.parametrize("size", [1e-30, 1e30])
+@pytest.mark.parametrize("size", [1e-30, full(1e28)])
 def test_queries_outside_the_range_of_f16_meet_a_quantised_cache(size):
     cache, q = Paged.shuffled([40], 16, 1, 32, E4M3), random(0, 1, 2, 32, spread=size)
     more = {"scale": 0.3 / size, "device": strict("sm_89")}

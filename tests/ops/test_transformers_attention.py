@@ -35,7 +35,7 @@ def assert_close(ours, theirs):
 @pytest.mark.parametrize(
     ("family", "config"),
     [
-        ("mistral", DECODER | {"sliding_window": 4}),
+        full("mistral", DECODER | {"sliding_window": 4}),
         full("llama", DECODER | {"head_dim": 24}),
         full("gemma2", DECODER | {"attn_logit_softcapping": 1.0, "sliding_window": 5, "query_pre_attn_scalar": 9}),
         full("gpt_oss", DECODER | {"num_local_experts": 1, "num_experts_per_tok": 1, "num_hidden_layers": 2}),
