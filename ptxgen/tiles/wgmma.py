@@ -202,10 +202,11 @@ class ThreadWgmma:
         # In units of 16 bytes: the start, the step between panels, and the step between eights of rows.
         low = k.bfe(tile.pointer.address, 4, 14) + ((panel_bytes >> 4 if transposed else 1) << 16)
         high = k.mov(u32, SWIZZLE_ROWS * span >> 4 | _SWIZZLE_CODES[span] << 30)
+        first = k.pack([low, high]).view(u64)
 
         def at(row: int, depth: int) -> Reg[u64]:
             offset = tile.layout.byte_offset(tile.origin[0] + row, tile.origin[1] + depth)
-            return k.pack([low + (offset >> 4), high]).view(u64)
+            return first + (offset >> 4)
 
         return at, transposed
 

@@ -15,7 +15,7 @@ ALL = {"windowed": True, "capped": True, "sinks": True, "lse": True}
     "params",
     [
         {"multicast": True},
-        *map(full, [*bench_attention.PREFILL[1:], {"causal": False}, PAGED | ALL, PAGED | {"head": 256}]),
+        *map(full, [*bench_attention.PREFILL[1:], {"causal": False}, PAGED | ALL, PAGED | ALL | {"head": 256}]),
     ],
     ids=str,
 )
