@@ -84,8 +84,8 @@ def usual_path(sass: str) -> tuple[list[str], int]:
         if label:
             places[label] = len(lines)
         else:
-            target = re.search(r"\.L\w+", rest) if opcode == "BRA" and ".DIV" not in rest else None
-            lines.append((opcode, target[0] if target else None))
+            found = re.search(r"\.L\w+", rest) if opcode == "BRA" and ".DIV" not in rest else None
+            lines.append((opcode, found[0] if found else None))
 
     def is_main(loop: range) -> bool:
         opcodes = {lines[place][0] for place in loop}

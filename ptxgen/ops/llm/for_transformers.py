@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
-from transformers.utils import is_tracing
+from transformers.utils.import_utils import is_tracing
 
 from ptxgen.errors import InputError
 from ptxgen.kernels.attention.decode_plan import MAX_GROUP
@@ -28,7 +28,7 @@ class Kept(NamedTuple):
     def of(cls, is_real: torch.Tensor) -> "Kept":
         return cls(torch.argsort(~is_real, dim=1, stable=True), is_real.sum(1, dtype=torch.int32))
 
-    def index(self, x: torch.Tensor) -> torch.Tensor:
+    def spread(self, x: torch.Tensor) -> torch.Tensor:
         """The order, spread over `x[batch, heads, positions, head]`."""
         return self.order[:, None, :, None].expand(x.shape)
 
@@ -41,7 +41,10 @@ class Mask(NamedTuple):
     keys: Kept | None = None
     queries: Kept | None = None
 
-    ndim = 4  # type: ignore[misc]  # By this `transformers` tells a finished mask from a padding mask.
+    @property
+    def ndim(self) -> int:
+        """By this `transformers` tells a finished mask from a padding mask."""
+        return 4
 
     def contiguous(self) -> "Mask":
         return self
@@ -108,8 +111,8 @@ def _one_query(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keys: Kept | N
         return fmha_decode(q, k, v, **options)
     shape, strides = ((batch - 1) * kv_heads * length + length, 1, kv_heads, head), (head, head, length * head, 1)
     table = keys.order + torch.arange(batch, device=k.device)[:, None] * (kv_heads * length)
-    pages = (x.contiguous().as_strided(shape, strides) for x in (k, v))
-    return paged_attention(q, *pages, table, keys.counts, **options)
+    k_pages, v_pages = (x.contiguous().as_strided(shape, strides) for x in (k, v))
+    return paged_attention(q, k_pages, v_pages, table, keys.counts, **options)
 
 
 def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Mask, options: dict[str, Any]) -> Any:
@@ -117,11 +120,11 @@ def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Mask, optio
     keys, queries = mask.keys, mask.queries
     if q.shape[2] == 1 and q.shape[1] <= MAX_GROUP * k.shape[1]:
         return _one_query(q[:, :, 0], k, v, keys, options)[:, None]
-    k, v = (x.gather(2, keys.index(x)) if keys else x for x in (k, v))
-    q = q.gather(2, queries.index(q)) if queries else q
-    sizes = {"lengths": keys and keys.counts, "counts": queries and queries.counts}
+    k, v = (x.gather(2, keys.spread(x)) if keys else x for x in (k, v))
+    q = q.gather(2, queries.spread(q)) if queries else q
+    sizes: dict[str, Any] = {"lengths": keys and keys.counts, "counts": queries and queries.counts}
     out = fmha_prefill(q.transpose(1, 2), k, v, **sizes, causal=mask.causal, **options)
-    return torch.empty_like(out).scatter_(1, queries.index(q).transpose(1, 2), out) if queries else out
+    return torch.empty_like(out).scatter_(1, queries.spread(q).transpose(1, 2), out) if queries else out
 
 
 def _require_supported(module: Any, query: torch.Tensor, mask: Any, dropout: float, more: dict[str, Any]) -> None:
