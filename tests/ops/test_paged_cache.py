@@ -6,7 +6,7 @@ import torch
 from support.attention import E4M3, E5M2, FLASHINFER, HEADS_FIRST, Paged, Stored, assert_sequence, strict
 from support.llm import BF16, F16, full, random
 
-from ptxgen import ops
+from ptxgen import get_device, ops
 from ptxgen.errors import InputError
 
 
@@ -171,3 +171,21 @@ CODES = torch.zeros(7, 4, 1, 8, dtype=torch.uint8)
 def test_bad_input_is_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_empty_batches_and_caches_give_zeros():
+    assert attend(q=Q[:0], starts=[0, 0, 0]).shape == (0, 2, 16)
+    assert not attend(table=TABLE[:0], lengths=np.int32([]), starts=[0]).any()
+    assert not attend(k=K[:0], v=V[:0], table=TABLE[:, :0], lengths=0).any()
+
+
+@pytest.mark.full
+def test_repeated_calls_on_a_hopper_gpu_follow_their_arrays(driver):
+    """The third is replayed, with tensor maps of other arrays."""
+    driver.state.sm[0] = 90
+    gpu = get_device("cuda")
+    for seed in range(3):
+        q, k, v = random(seed, 3, 70, 1, 16, dtype=F16)
+        out = ops.fmha_prefill(*map(gpu.array, (q[None], k.view(1, 1, 70, 16), v.view(1, 1, 70, 16))))
+        assert_sequence(torch.from_numpy(out.numpy()[0]), None, q, k, v)
+    assert {launch.name for launch in driver.launches} == {"attention_prefill_wgmma"}
