@@ -21,6 +21,8 @@ _COMPANIONS = ".json", ".txt", ".model", ".jinja", ".tiktoken", ".py"
 
 @frozen
 class Model:
+    """A model's tensors by name, its `config.json`, and the files beside them, such as its tokeniser's."""
+
     tensors: dict[str, Stored]
     config: dict[str, Any]
     companions: list[Path]

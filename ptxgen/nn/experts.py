@@ -28,7 +28,8 @@ class Experts(QuantizedModule):
     """The gated feed-forward experts of one layer, run by `ops.moe`. It takes the place of those of `transformers`.
 
     `gate` and `up` are `[experts, intermediate, hidden]`, `down` is `[experts, hidden, intermediate]`, and each bias
-    has its weight's first two axes. The input is multiplied in 16 bits. It has no backward pass.
+    has its weight's first two axes. `activation` is one of `ops.moe`'s. The input is multiplied in 16 bits, and
+    there is no backward pass.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Experts(QuantizedModule):
         gate_bias: torch.Tensor | None = None,
         up_bias: torch.Tensor | None = None,
         down_bias: torch.Tensor | None = None,
-        activation: str = "silu",
+        activation: Any = "silu",
     ) -> None:
         super().__init__()
         for name, weight, bias in zip(NAMES, (gate, up, down), (gate_bias, up_bias, down_bias), strict=True):

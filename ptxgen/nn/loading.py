@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -47,28 +48,11 @@ def from_pretrained(
     there is one. `dtype` is that of the other tensors, by default the checkpoint's. `auto_class` defaults to
     `AutoModelForCausalLM`, and `settings` change the model's configuration, such as `attn_implementation`.
     """
-    try:
-        import transformers
-    except ImportError:
-        raise InputError("from_pretrained builds a model of transformers; run pip install transformers.") from None
-    ops.register_with_transformers()
     checkpoint = Checkpoint(model)
     if not checkpoint.config:
         raise InputError(f"{model} has no {CONFIG}; give the model's folder or its name on the hub.")
-    folder, device = (
-        checkpoint._source.companions[0].parent,
-        torch.device(_usual_device() if device is None else device),
-    )
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **settings)
-        vars(config).pop("quantization_config", None)
-        with torch.device("meta"):
-            dtype = dtype or config.dtype or torch.bfloat16
-            empty = (auto_class or transformers.AutoModelForCausalLM).from_config(
-                config, dtype=dtype, trust_remote_code=False
-            )
-    except (ValueError, OSError) as error:
-        raise InputError(f"transformers cannot build {model}: {str(error).splitlines()[0]}") from None
+    empty = _on_meta(checkpoint._source.companions[0].parent, auto_class, dtype, settings)
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     inputs = None if activations == "auto" else activations and get_scheme(activations)
     chosen = {name for name, *_ in swapping.choose(empty, scheme, inputs, skip)} if scheme is not None else set()
     loader = _Loader(empty, checkpoint, device, activations)
@@ -81,13 +65,31 @@ def from_pretrained(
         for name in [first, *others] if isinstance(module, Linear | Experts) else []:
             empty.set_submodule(name, module)
     loader.finish()
-    with suppress(OSError):  # It has no such file.
-        empty.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return empty.eval()
 
 
-def _usual_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def _on_meta(folder: Path, auto_class: Any, dtype: torch.dtype | None, settings: dict[str, Any]) -> Any:
+    """Return the model that a folder's configuration describes, with no memory behind its tensors."""
+    try:
+        from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+    except ImportError:
+        raise InputError("from_pretrained builds a model of transformers; run pip install transformers.") from None
+    ops.register_with_transformers()
+    try:
+        config, unused = AutoConfig.from_pretrained(
+            folder, trust_remote_code=False, return_unused_kwargs=True, **settings
+        )
+        vars(config).pop("quantization_config", None)
+        with torch.device("meta"):
+            dtype = dtype or config.dtype or torch.bfloat16
+            model = (auto_class or AutoModelForCausalLM).from_config(config, dtype=dtype, trust_remote_code=False)
+    except (ValueError, OSError) as error:
+        raise InputError(f"transformers cannot build the model in {folder}: {str(error).splitlines()[0]}") from None
+    if strange := settings.keys() & unused.keys():
+        raise InputError(f"{min(strange)} is neither an argument of from_pretrained nor a setting of this model.")
+    with suppress(OSError):  # It has no such file.
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model
 
 
 class _Loader:

@@ -154,6 +154,13 @@ def test_files_that_do_not_fit_the_model_are_refused(folder_of, tmp_path, change
         nn.from_pretrained(tmp_path)
 
 
+def test_settings_reach_the_configuration_and_others_are_refused(folder_of):
+    model = nn.from_pretrained(folder_of("llama"), attn_implementation="ptxgen", rms_norm_eps=0.5, dtype=torch.float16)
+    assert (model.config._attn_implementation, model.config.rms_norm_eps, model.dtype) == ("ptxgen", 0.5, torch.float16)
+    with pytest.raises(InputError, match="device_map is neither an argument"):
+        nn.from_pretrained(folder_of("llama"), device_map="auto")
+
+
 def test_experts_with_another_activation_stay_as_they_are(folder_of):
     model = AutoModelForCausalLM.from_pretrained(folder_of("gpt_oss"))
     model.model.layers[0].mlp.experts.limit = 10.0
@@ -167,4 +174,5 @@ def test_the_manuals_five_lines_answer_with_smollm2(smollm2, monkeypatch, capsys
     monkeypatch.setenv("PTXGEN_SUMS", "fast")
     code = blocks(ROOT / "docs/pytorch.md", "py")[0]
     exec(code, {})
-    assert (len(code.strip().splitlines()), "Paris" in capsys.readouterr().out) == (5, True)
+    assert len([line for line in code.splitlines() if line]) == 5
+    assert "The capital of France is Paris" in capsys.readouterr().out
