@@ -62,7 +62,7 @@ def integer_bias(bits: int, half: Type) -> float:
 
 
 def _small_integers(k: Builder, word: Reg[u32], bits: int, half: Type) -> list[Reg[u32]]:
-    """Convert integers to floats: mask each into the mantissa of a float whose last bit is worth 1, then subtract that."""
+    """Convert integers to floats: mask each into the mantissa of a float whose last bit counts 1, and subtract it."""
     pairs = biased_integers(k, word, bits, half)
     return [k.fma(pair.view(vector(half, 2)), 1.0, -integer_bias(bits, half)).view(u32) for pair in pairs]
 

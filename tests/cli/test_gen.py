@@ -24,7 +24,8 @@ def plain(): ...
 def test_list_prints_one_json_value(cli):
     rows = {row.pop("name"): row for row in json.loads(cli("list --json").out)}
     assert set(rows) == set(CATALOGUE)
-    assert rows["gemm_nvfp4"]["targets"] == ["sm_120a", "sm_120f", "sm_121a", "sm_121f"]
+    assert {"sm_100a", "sm_110f", "sm_120a", "sm_121f"} <= set(rows["gemm_nvfp4"]["targets"])
+    assert not {"sm_90a", "sm_100", "sm_120"} & set(rows["gemm_nvfp4"]["targets"])
     assert rows["quantize_nvfp4"]["params"].items() >= {"scheme": "nvfp4", "dtype": "bf16"}.items()
     assert all(row["summary"] for row in rows.values())
     assert "gemm_nvfp4\n" in cli("list").out

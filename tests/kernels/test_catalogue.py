@@ -29,7 +29,8 @@ def test_ptxas_takes_each_kernel_on_each_of_its_targets_without_spills(target):
             programs[name] = kernel.build(target)
     assert {name for name, program in programs.items() if assemble(program).usage[name].spill_bytes} == set()
     assert programs.keys() == {name for name, kernel in CATALOGUE.items() if kernel._exists_on(target)}
-    block_scaled = {"gemm_nvfp4", "gemm_mxfp4", "gemm_mxfp8"} if target.family != 120 or not target.suffix else set()
+    has_block_scales = target.suffix and target.family in (100, 110, 120)
+    block_scaled = set() if has_block_scales else {"gemm_nvfp4", "gemm_mxfp4", "gemm_mxfp8"}
     on_wgmma = {"attention_prefill_wgmma"} if target.name != "sm_90a" else set()
     assert target.sm < 80 or CATALOGUE.keys() - programs.keys() == block_scaled | on_wgmma | (
         {"gemm_fp8"} if target.sm < 89 else set()

@@ -165,3 +165,12 @@ def test_a_block_must_be_running_while_its_peer_reaches_into_it(sim, before, mis
     launch(before + missing + after)
     with pytest.raises(KernelFault, match=finding):
         launch(before + after)
+
+
+def test_a_copy_that_its_thread_waits_for_is_still_ordered_by_the_mbarrier_that_it_signals():
+    copy, wait = DECLARE + SIGNALLED_COPY.split(AWAIT)[0] + "cp.async.wait_all;", AWAIT
+    read = "xor.b32 %r1, %s, 128; ld.shared.u32 %r1, [%r1]; st.global.u32 [%out], %r1;"
+    device, initial = Simulator("sm_90a", sanitize="strict"), np.arange(128) + 1
+    assert run(device, copy + wait + read, 128, initial) == [(thread ^ 32) + 1 for thread in range(128)]
+    with pytest.raises(KernelFault, match="That is a race"):
+        run(device, copy + read, 128, initial)

@@ -12,7 +12,7 @@ from ptxgen.isa.types import Type, bf16x2, e2m1, e4m3x2, e5m2, f16x2, f32, u32
 
 
 def round_to_odd(k: Emits, values: Sequence[Reg[f32]]) -> list[Reg[Any]]:
-    """Return f32 values as pairs of bf16, with the last bit set if any was dropped, so that a second rounding is right."""
+    """Return f32 values as pairs of bf16, with the last bit set if any was dropped, so that rounding again is right."""
     sticky = [k.lop3(bits, bits + 0xFFFF, 0x10000, 0xF8).view(f32) for bits in (value.view(u32) for value in values)]
     return [k.cvt(bf16x2, high, low, rounding="rz") for low, high in pairs(sticky)]
 
@@ -27,7 +27,7 @@ def to_bf16(k: Emits, values: Sequence[Reg[f32]]) -> list[Reg[Any]]:
 
 
 def to_narrow(k: Emits, values: Sequence[Reg[Any]], to: Type, *, nans_are_positive: bool) -> list[Word]:
-    """Return the words of the values' codes, rounded to nearest even and saturated. NaN gets the largest positive code."""
+    """Return the values' codes in words, rounded to nearest even and saturated. NaN gets the largest positive code."""
     narrow, type_ = FORMATS[to], values[0].type
     stride = type_.element.bits // 8
     if not nans_are_positive:

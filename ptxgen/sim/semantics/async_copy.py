@@ -60,7 +60,10 @@ class Queue(Generic[_Item]):
 
 
 class _Copies(Queue[Transfer]):
-    pass
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(batch)
+        self.arrivals: dict[tuple[int, int], Array] = {}
+        """The lanes whose arrival is still to come, by the mbarrier's slot and the number of their last copy."""
 
 
 def _issue(
@@ -86,8 +89,13 @@ def _issue(
 
 
 def _wait(batch: Batch, pending: Array | int) -> None:
-    for transfer in batch.unit(_Copies).finished(pending):
+    transfers = (queue := batch.unit(_Copies)).finished(pending)
+    for transfer in transfers:
         batch.memory.land(transfer)
+    # An arrival that is still to come follows these copies too, though they did not land through its mbarrier.
+    for (slot, _), lanes in queue.arrivals.items() if transfers else ():
+        if len(waited := lanes[batch.active_mask()[lanes]]):
+            batch.order.release("arriving", np.full(len(waited), slot), waited)
 
 
 def _wait_all(batch: Batch) -> None:
@@ -106,8 +114,11 @@ def _arrive(variant: Variant) -> Compute:
         batch.order.release("arriving", slots, lanes)
 
         def landing(slot: int) -> Callable[[int], None]:
+            own = lanes[slots == slot]
+            queue.arrivals[slot, issued] = np.union1d(queue.arrivals.get((slot, issued), own), own)
+
             def land(channel: int) -> None:
-                own = lanes[slots == slot]
+                queue.arrivals.pop((slot, issued), None)
                 for transfer in queue.take(lambda number, senders, _: np.isin(senders, own) & (number <= issued)):
                     batch.memory.land(transfer, channel)
                 unit.state["pending"][slot] -= len(own)
