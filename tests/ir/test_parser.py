@@ -49,7 +49,7 @@ def test_our_own_ptx_is_printed_again_as_it_was_but_for_comments(kernel):
     def code(program):
         return [line for line in program.ptx.splitlines() if line and not line.strip().startswith("//")]
 
-    program = kernel.build("sm_120a")
+    program = kernel.build("sm_90a" if "wgmma" in kernel.name else "sm_120a")
     assert code(reprinted(program)) == code(program)
 
 
