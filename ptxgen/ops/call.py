@@ -11,6 +11,7 @@ from ptxgen.errors import InputError
 from ptxgen.formats.dtypes import as_dtype, float_name
 from ptxgen.formats.names import FloatName
 from ptxgen.formats.schemes import Scheme
+from ptxgen.kernels.cast.plan import require_within_limits
 from ptxgen.kernels.launch import Launch, buffer_names
 from ptxgen.kernels.llm.limits import require_size
 from ptxgen.ops import launching
@@ -90,7 +91,8 @@ def classify(name: str, value: Any, device: Device | str | None, *, quantized: b
             raise InputError(f"{name} must be an array here, not a quantised tensor; restore it with ops.dequantize.")
         value = value if device is None or value._device is device else value.to(device)
         return Given(name, value, value.device, value._home, value.shape, value.dtype, value._scheme)
-    if not (foreign.is_array(value) or hasattr(value, "__len__") or isinstance(value, numbers.Number | np.generic)):
+    is_number = isinstance(value, numbers.Number | np.generic) and not isinstance(value, bool)
+    if not (foreign.is_array(value) or hasattr(value, "__len__") or is_number):
         raise no_array(name, value, quantized)
     value, device, home = locate(value, device)
     shape, dtype = describe(value)
@@ -181,6 +183,7 @@ class Call:
     def quantized_output(self, scheme: Scheme, shape: Shape, dtype: FloatName, out: Any = None) -> QuantizedTensor:
         """A tensor whose buffers a kernel is to fill; as for `output`. Hand it back with `give_quantized`."""
         wanted = known_buffers(scheme, shape)
+        require_within_limits(scheme, shape)  # Before gigabytes are allocated for it.
         if out is None:
             buffers = [self.empty(*each) for each in wanted]
         elif not isinstance(out, QuantizedTensor):

@@ -44,6 +44,11 @@ def _arrange(scheme: Scheme, shape: tuple[int, ...], other: Scheme | None) -> tu
     )
 
 
+def require_within_limits(scheme: Scheme, shape: tuple[int, ...]) -> None:
+    """Refuse a shape that no cast to the scheme can take."""
+    _arrange(scheme, shape, None)
+
+
 @lru_cache(maxsize=4096)
 def quantize_launch(
     scheme: Scheme, dtype: str, shape: tuple[int, ...], calibrated: bool = False, stochastic: bool = False
