@@ -63,6 +63,7 @@ def test_a_gemm_among_the_examples_is_right_but_for_its_rounding_to_bf16(name):
     assert runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]() < 2**-8
 
 
+@pytest.mark.full
 def test_the_demo_runs_a_layer_from_a_folder(tmp_path):
     weights = np.random.default_rng(0).normal(size=(40, 128)).astype(ml_dtypes.bfloat16)
     save_file({"embed.weight": weights, "layer.weight": weights, "norm": weights[0]}, tmp_path / "model.safetensors")
@@ -98,6 +99,7 @@ PAGES = [path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.sweep(2)
 def test_the_code_of_a_page_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     save_files(page, tmp_path)

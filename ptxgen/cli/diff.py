@@ -92,7 +92,8 @@ def _compare(path: Path, today: str) -> _Finding | None:
         return _Finding(path, "missing", f"{path} is missing.")
     try:
         if path.suffix == ".ptx":
-            difference = compare(Program.read(path), Program(today, "today"))
+            golden = Program.read(path)
+            difference = None if golden.ptx == today else compare(golden, Program(today, "today"))
             return _Finding(path, "differs", f"{path} differs.", difference) if difference else None
         with reading(path, "a JSON manifest") as document:
             changes = _changes(document if isinstance(document, dict) else {}, json.loads(today))

@@ -42,6 +42,7 @@ def test_doctor_says_why_there_is_no_gpu(cli, driver):
     assert (code, "CUDA_VISIBLE_DEVICES" in out, "run on the CPU simulator" in out) == (0, True, True)
 
 
+@pytest.mark.full
 def test_without_a_gpu_the_selftest_says_so_and_the_simulator_agrees_with_the_host(cli):
     code, _, err = cli("selftest")
     assert (code, err.startswith("No GPU is tested"), report()["gpu"], report()["failures"]) == (0, True, None, [])
