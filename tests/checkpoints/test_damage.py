@@ -40,6 +40,7 @@ def damaged(rng):
             WHOLE[:anywhere] + WHOLE[anywhere + len(noise) :],
             WHOLE[:in_header] + noise[:1] + WHOLE[in_header + 1 :],
             WHOLE + noise,
+            WHOLE.replace(b'"a"', b'"' + noise[:1] + b'"'),
             with_a_field_changed(rng),
         ]
     )

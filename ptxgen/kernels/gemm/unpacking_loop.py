@@ -51,6 +51,11 @@ class UnpackingLoop(WarpgroupLoop):
             for columns in (128, 256, 64):
                 yield from cls._variants(target, operation, rows, columns)
 
+    @property
+    def _offered_store(self) -> str:
+        """Beside a TMA store, a thread loads the transposed residual value by value, which spills in a tall tile."""
+        return "direct" if self.operation.residual != "none" and self._totals > MOST_TOTALS // 2 else self.best_store
+
     def _takes_operands(self) -> bool:
         fits = self.unpacks and self.b.bits in (4, 8) and self.run != 16 and not self.out_group
         return fits and exists_on(WGMMA, self.target)

@@ -177,14 +177,15 @@ class WarpLoop(Plan):
         return TiledMma(self.atom, (*[m, n][turn], self.slice_k), list(self.warps)[turn], order)
 
     def emit(self, k: Builder, given: Mapping[str, Any]) -> None:
-        schedule, matrices = schedule_for(k, self, given), Matrix.each(k, self, given)
+        schedule = schedule_for(k, self, given)
         stages = k, [*self.stage.values()], self.config.stages, self.threads
         pipeline = TmaPipeline(*stages, blocks=self.blocks) if self.has_producer else Pipeline(*stages)
         if can_overlap(k) and not self.operation.grouped:
             with k.if_(k.tid.x >= self.block - WARPGROUP), schedule.first() as work:
-                for matrix in matrices[1:]:
+                for matrix in Matrix.each(k, self, given)[1:]:
                     matrix.prefetch(work)
         wait_for_inputs(k)
+        matrices = Matrix.each(k, self, given)
 
         def feed(work: Work) -> Feed:
             strips, every = zip(*(strip for matrix in matrices for strip in matrix.strips(work)), strict=True)

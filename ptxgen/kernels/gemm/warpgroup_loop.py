@@ -81,7 +81,11 @@ class WarpgroupLoop(Plan):
     def _variants(cls, target: Target, operation: Operation, rows: Any, columns: Any) -> Iterator[Config]:
         tile = cls(target, operation, Config(tile_m=rows, tile_n=columns, pipeline="wgmma"))
         for down, across in [(1, 1), (2, 1), (1, 2)]:
-            yield tile.but(cluster_m=down, cluster_n=across, store=tile.best_store).config
+            yield tile.but(cluster_m=down, cluster_n=across, store=tile._offered_store).config
+
+    @property
+    def _offered_store(self) -> str:
+        return self.best_store
 
     def _takes_operands(self) -> bool:
         is_plain = native_atom(self.a, self.b, self.target) and not self.a.inner_group
