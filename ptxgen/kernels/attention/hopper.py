@@ -214,7 +214,9 @@ def _prefill(k: Builder, options: Options, given: Given) -> None:
         *(Ring(k, [layout], plan.stages, **threads, multicast=multicast, fenced=False) for _ in "kv"),
     )
     schedule = Schedule(k, options, given, plan.pack, plan.consumers + (WARPGROUP if is_paged else TMA_THREADS))
-    roles = Roles(k, consumers=plan.consumers)
+    # With a soft cap, 232 registers are too few for these consumers. Wider heads need the producers' 40 instead.
+    is_crowded = is_paged and options.capped and options.head <= 128 and plan.consumers == 2 * WARPGROUP
+    roles = Roles(k, consumers=plan.consumers, registers=(24, 240) if is_crowded else None)
     if is_paged:
         dependent.wait_for_inputs(k)
         produce_pages(k, roles, schedule, rings)

@@ -14,7 +14,7 @@ from ptxgen.isa.chips import Chip
 from ptxgen.isa.descriptors import TENSOR_LANES
 from ptxgen.isa.table import exists_on, require_on
 from ptxgen.isa.targets import WARP_SIZE, Target
-from ptxgen.isa.types import u32
+from ptxgen.isa.types import pred, u32
 from ptxgen.kernels.dependent import wait_for_inputs
 from ptxgen.kernels.gemm.epilogue import Epilogue
 from ptxgen.kernels.gemm.feed import TmaFeed
@@ -232,12 +232,14 @@ class TensorMemoryLoop(Plan):
         each_run = k.for_(work.iterations * (self.iteration_k // self.run)) if self.run else nullcontext()
         with each_run, accumulators.fill() as accumulator:
             left = k.var(u32, steps, name="steps")  # There is at least one, and counting down is the shortest loop.
+            adds = k.var(pred, False, name="adds")
             with k.loop():
                 with ring.drain() as stage:
                     for number, b in enumerate(matrices[1:]):
                         both, own = (matrices[0], b), accumulator.columns(number * width, width)
                         scales = [matrix.scales_in(stage, work) for matrix in both if matrix.kind.inner_group]
-                        mma.start(own, both[0].values_in(stage), b.values_in(stage), *scales, add=left != steps)
+                        mma.start(own, both[0].values_in(stage), b.values_in(stage), *scales, add=adds)
+                adds.set(True)
                 left -= 1
                 k.break_(when=left == 0)
 
