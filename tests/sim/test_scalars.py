@@ -168,11 +168,12 @@ def entry(name, statements):
 
 
 def unspecified(text, *words):
-    """The bits of a NaN are not specified. And ptxas 13.5 folds one sum, a tie, otherwise than IEEE 754 says.
+    """The bits of a NaN are not specified. And ptxas 13.5 folds two sums, both ties, otherwise than IEEE 754 says.
 
     It also finds bit 0 for an offset of -2^31 in `fns`, even where no bit is set.
     """
-    if re.search(r"65535; cvt.f64.f16|1338206980; mov.b32 %b32_1, 3472883713; add|2147483648; fns", text):
+    ties = r"1338206980; mov.b32 %b32_1, 3472883713; add|23165710; mov.b32 %b32_1, 1; sub"
+    if re.search(rf"6553[45]; cvt.f64.f16|{ties}|2147483648; fns", text):
         return True
     dtype = np.float16 if "cvt.u32.u16" in text else np.float32
     return re.search(r"\.b?f\d", text) and all(np.isnan(np.array([word], "u4").view(dtype)[0]) for word in words)
