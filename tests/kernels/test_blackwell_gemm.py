@@ -130,6 +130,19 @@ def test_a_choice_that_tcgen05_lacks_is_refused(params, message):
         kernels.gemm_nvfp4.build("sm_100a", **params)
 
 
+@pytest.mark.parametrize("name", ["gemm_nvfp4", "gemm_mxfp4", "gemm_mxfp8"])
+@pytest.mark.parametrize("chip", ["sm_100", "sm_103", "sm_110", "sm_120"])
+def test_a_plain_blackwell_target_is_told_the_one_with_block_scaling(name, chip):
+    with pytest.raises(TargetError, match=f'for this GPU use target="{chip}[af]"') as refusal:
+        getattr(kernels, name).build(chip)
+    assert "kind::mx" in getattr(kernels, name).build(refusal.value.message.split('"')[-2]).ptx
+
+
+def test_an_older_target_is_told_every_family_with_block_scaling():
+    with pytest.raises(TargetError, match=r"sm_100.*sm_110.*sm_120"):
+        kernels.gemm_nvfp4.build("sm_90a")
+
+
 def test_a_target_without_tensor_memory_is_refused():
     with pytest.raises(TargetError, match="sm_100"):
         kernels.gemm_bf16.build("sm_120a", pipeline="tcgen05")

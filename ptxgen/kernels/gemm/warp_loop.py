@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any, Self
 
 from ptxgen.builder.builder import Builder
+from ptxgen.builder.tensor_memory import TCGEN05
 from ptxgen.errors import InputError
 from ptxgen.isa.chips import Chip
-from ptxgen.isa.table import exists_on, require_on
-from ptxgen.isa.targets import WARP_SIZE, Target
+from ptxgen.isa.table import exists_on, lookup, require_on
+from ptxgen.isa.targets import WARP_SIZE, Target, target_named
 from ptxgen.isa.types import f32
 from ptxgen.kernels.dependent import can_overlap, wait_for_inputs
 from ptxgen.kernels.gemm.epilogue import Epilogue
@@ -19,6 +20,7 @@ from ptxgen.kernels.gemm.options import Config, Operation
 from ptxgen.kernels.gemm.plan import FEW_ROWS, FP8, Plan, Problem, native_atom
 from ptxgen.kernels.gemm.runs import Totals
 from ptxgen.kernels.gemm.schedule import Work, schedule_for
+from ptxgen.kernels.gemm.tensor_memory_loop import multiplies_on_tcgen05
 from ptxgen.kernels.gemm.zero_points import Unpacker
 from ptxgen.layout.layout import Layout
 from ptxgen.layout.scales import ATOM_COLUMNS, band_order
@@ -50,6 +52,10 @@ class WarpLoop(Plan):
 
     def completed(self) -> Self:
         plan, asked, a, b = self, self.config, self.a, self.b
+        if asked.pipeline == "auto" and a.inner_group and multiplies_on_tcgen05(a, b, target_named("sm_100a")):
+            # Either instruction would do, so an error names the targets of both.
+            either = lookup(self.atom.spelling)[0].needs | lookup(TCGEN05)[0].needs
+            either.require(f"A block-scaled MMA for {a.text}", self.target)
         for spelling in (self.atom.spelling, _NEEDS.get(asked.pipeline, _NEEDS["cp_async"])):
             require_on(spelling, self.target)
         alike, few = a.bits == b.bits, asked.tile_m <= FEW_ROWS
