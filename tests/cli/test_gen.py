@@ -50,8 +50,8 @@ def test_gen_builds_a_users_kernel_from_a_file_saved_on_windows(cli):
     ("arguments", "message"),
     [
         ("gemm_nvfp4 --target sm_120", 'use target="sm_120a"'),
-        ("gemm_nvfp4 --target sm_90a", "sm_100, sm_110 or sm_120 family"),
-        ("gemm_nvfp4 --target sm_75", "sm_100, sm_110 or sm_120 family"),
+        ("gemm_nvfp4 --target sm_90a", "sm_100, sm_110 or sm_120 family, which takes another GPU, for example sm_100a"),
+        ("gemm_nvfp4 --target sm_75", "sm_100, sm_110 or sm_120 family, which takes another GPU, for example sm_100a"),
         ("gemm_nvpf4 --target sm_120a", "Did you mean 'gemm_nvfp4'"),
         ("gemm_nvfp4 --target sm_120aa", "Did you mean 'sm_120a'"),
         ("gemm_nvfp4 --target sm_120a -p stage=2", "Did you mean 'stages'"),
