@@ -8,7 +8,7 @@ from ptxgen.builder.values import Reg, Registers, T, Var, assign, compute, fresh
 from ptxgen.errors import BuildError, unknown
 from ptxgen.ir.nodes import Comment
 from ptxgen.isa.special import SPECIAL_REGISTERS
-from ptxgen.isa.table import lookup
+from ptxgen.isa.table import needs_of
 from ptxgen.isa.targets import Target
 from ptxgen.isa.types import u32
 
@@ -67,14 +67,14 @@ class Base:
 
     def has(self, spelling: str) -> bool:
         """Return whether the target has the instruction with this spelling, so that a kernel can choose its path."""
-        return self._emitter.unit.has(lookup(spelling)[0].needs)
+        return self._emitter.unit.has(needs_of(spelling))
 
     def require(self, spelling: str) -> None:
         """Raise `TargetError` if the target lacks the instruction with this spelling.
 
         Call it early with a kernel's key instruction, so that the error names that one and not an incidental one.
         """
-        self._emitter.unit.need(spelling, lookup(spelling)[0].needs)
+        self._emitter.unit.need(spelling, needs_of(spelling))
 
     def comment(self, text: str) -> None:
         """Add a comment to the PTX, after a blank line."""

@@ -10,7 +10,7 @@ from ptxgen.builder.origin import caller
 from ptxgen.builder.unit import Unit
 from ptxgen.errors import BuildError, Location
 from ptxgen.ir import nodes
-from ptxgen.isa.table import lookup
+from ptxgen.isa.table import needs_of
 from ptxgen.isa.types import Type, f32, f64, pred, raw
 
 _PREFIXES = {pred: "p", f32: "f", f64: "fd"}
@@ -90,7 +90,7 @@ class Emitter:
         self.append(nodes.Instruction(spelling, operands, guard, 0, caller(3)))
 
     def admit(self, spelling: str) -> None:
-        self.unit.need(spelling, lookup(spelling)[0].needs)
+        self.unit.need(spelling, needs_of(spelling))
         self.admitted.add(spelling)
 
     @contextmanager

@@ -5,6 +5,7 @@ from functools import cache, lru_cache
 
 from ptxgen.errors import SpellingError, UnsupportedError, nearest
 from ptxgen.isa.forms import Family, Form, Variant, role
+from ptxgen.isa.needs import Needs
 from ptxgen.isa.rows import FAMILIES
 from ptxgen.isa.rows.foreign import FOREIGN_FORMS
 from ptxgen.isa.rows.uncovered import is_uncovered
@@ -97,9 +98,13 @@ def _repair(form: Form, words: list[str]) -> tuple[float, list[str]]:
     return cost, list(filter(None, filled))
 
 
+def needs_of(spelling: str) -> Needs:
+    return lookup(spelling)[0].needs
+
+
 def exists_on(spelling: str, target: Target) -> bool:
-    return lookup(spelling)[0].needs.met_by(target)
+    return needs_of(spelling).met_by(target)
 
 
 def require_on(spelling: str, target: Target) -> None:
-    lookup(spelling)[0].needs.require(spelling, target)
+    needs_of(spelling).require(spelling, target)

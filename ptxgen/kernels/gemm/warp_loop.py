@@ -9,7 +9,7 @@ from ptxgen.builder.builder import Builder
 from ptxgen.builder.tensor_memory import TCGEN05
 from ptxgen.errors import InputError
 from ptxgen.isa.chips import Chip
-from ptxgen.isa.table import exists_on, lookup, require_on
+from ptxgen.isa.table import exists_on, needs_of, require_on
 from ptxgen.isa.targets import WARP_SIZE, Target, target_named
 from ptxgen.isa.types import f32
 from ptxgen.kernels.dependent import can_overlap, wait_for_inputs
@@ -52,9 +52,10 @@ class WarpLoop(Plan):
 
     def completed(self) -> Self:
         plan, asked, a, b = self, self.config, self.a, self.b
-        if asked.pipeline == "auto" and a.inner_group and multiplies_on_tcgen05(a, b, target_named("sm_100a")):
+        lacks_block_scaling = a.inner_group and not exists_on(self.atom.spelling, self.target)
+        if lacks_block_scaling and asked.pipeline == "auto" and multiplies_on_tcgen05(a, b, target_named("sm_100a")):
             # Either instruction would do, so an error names the targets of both.
-            either = lookup(self.atom.spelling)[0].needs | lookup(TCGEN05)[0].needs
+            either = needs_of(self.atom.spelling) | needs_of(TCGEN05)
             either.require(f"A block-scaled MMA for {a.text}", self.target)
         for spelling in (self.atom.spelling, _NEEDS.get(asked.pipeline, _NEEDS["cp_async"])):
             require_on(spelling, self.target)
